@@ -1,0 +1,165 @@
+//! The decoded states that the operations of one commit work on.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+
+use super::Table;
+use crate::store::{Access, Group, Stored};
+use crate::{Entry, Part, State, Subject, Timestamp, codec};
+
+/// An open subject.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Slot(usize);
+
+struct Opened<'t> {
+    subject: Subject,
+    state: State,
+    before: Option<&'t Option<Stored>>,
+    corrupt: bool,
+    /// The latest operation that opened it.
+    operation: usize,
+}
+
+struct Operation {
+    /// An earlier operation of the same group, or itself.
+    joined: usize,
+    entries: Range<usize>,
+    met_corruption: bool,
+}
+
+/// An operation's view of the limit state. It sees what earlier operations of the same commit did.
+pub struct Transaction<'t> {
+    now: Timestamp,
+    table: &'t Table,
+    slots: HashMap<Subject, Slot>,
+    opened: Vec<Opened<'t>>,
+    operations: Vec<Operation>,
+    entries: Vec<u8>,
+    address_room: usize,
+}
+
+impl<'t> Transaction<'t> {
+    pub(super) fn new(table: &'t Table, now: Timestamp, operations: usize) -> Self {
+        Self {
+            now,
+            table,
+            slots: HashMap::with_capacity_and_hasher(operations * 2, Default::default()),
+            opened: Vec::with_capacity(operations * 2),
+            operations: Vec::with_capacity(operations),
+            entries: Vec::with_capacity(operations * 128),
+            address_room: table.address_room(),
+        }
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.now
+    }
+
+    pub(super) fn begin_operation(&mut self) {
+        let start = self.entries.len();
+        self.operations.push(Operation { joined: self.operations.len(), entries: start..start, met_corruption: false });
+    }
+
+    /// Opens a subject's state, or the overflow bucket for an address that the table has no room for.
+    pub(crate) fn open(&mut self, subject: Subject) -> Slot {
+        let operation = self.operations.len() - 1;
+        if let Some(&slot) = self.slots.get(&subject) {
+            let earlier = std::mem::replace(&mut self.opened[slot.0].operation, operation);
+            let (a, b) = (self.root(earlier), self.root(operation));
+            self.operations[a.max(b)].joined = a.min(b);
+            return slot;
+        }
+        let before = self.table.get(&subject);
+        if before.is_none() && matches!(subject.part, Part::Address(_)) {
+            if self.address_room == 0 {
+                return self.open(Subject { part: Part::Overflow, ..subject });
+            }
+            self.address_room -= 1;
+        }
+        let decoded = before.and_then(Option::as_ref).map_or(Ok(State::default()), |state| State::decode(&state.bytes));
+        let slot = Slot(self.opened.len());
+        let corrupt = decoded.is_err();
+        self.opened.push(Opened { subject, corrupt, state: decoded.unwrap_or_default(), before, operation });
+        self.slots.insert(subject, slot);
+        slot
+    }
+
+    pub(crate) fn state(&mut self, slot: Slot) -> &mut State {
+        &mut self.opened[slot.0].state
+    }
+
+    pub(crate) fn state_of(&mut self, subject: Subject) -> &mut State {
+        let slot = self.open(subject);
+        self.state(slot)
+    }
+
+    pub(crate) fn subject(&self, slot: Slot) -> Subject {
+        self.opened[slot.0].subject
+    }
+
+    pub(crate) fn record(&mut self, entry: &Entry) {
+        codec::append(entry, &mut self.entries);
+        if let Some(operation) = self.operations.last_mut() {
+            operation.entries.end = self.entries.len();
+        }
+    }
+
+    fn root(&mut self, mut operation: usize) -> usize {
+        while self.operations[operation].joined != operation {
+            self.operations[operation].joined = self.operations[self.operations[operation].joined].joined;
+            operation = self.operations[operation].joined;
+        }
+        operation
+    }
+
+    /// The groups to commit, and each operation's group: none if the group met a corrupt state.
+    pub(super) fn finish(mut self) -> (Vec<Group>, Vec<Option<usize>>) {
+        let opened = std::mem::take(&mut self.opened);
+        for corrupt in opened.iter().filter(|opened| opened.corrupt) {
+            let root = self.root(corrupt.operation);
+            self.operations[root].met_corruption = true;
+        }
+        let mut groups: Vec<Group> = Vec::with_capacity(self.operations.len());
+        let mut group_of: Vec<Option<usize>> = Vec::with_capacity(self.operations.len());
+        for index in 0..self.operations.len() {
+            let root = self.root(index);
+            let group = if root < index {
+                group_of[root]
+            } else {
+                (!self.operations[index].met_corruption).then(|| {
+                    groups.push(Group::default());
+                    groups.len() - 1
+                })
+            };
+            if let Some(group) = group {
+                groups[group].entries.extend_from_slice(&self.entries[self.operations[index].entries.clone()]);
+            }
+            group_of.push(group);
+        }
+        let mut scratch = Vec::new();
+        for opened in &opened {
+            if let Some(group) = group_of[opened.operation] {
+                groups[group].accesses.push(opened.access(self.now, &mut scratch));
+            }
+        }
+        (groups, group_of)
+    }
+}
+
+impl Opened<'_> {
+    fn access(&self, now: Timestamp, scratch: &mut Vec<u8>) -> Access {
+        let before = self.before.and_then(Option::as_ref).map(|stored| &*stored.bytes);
+        let expires_at = self.state.expires_at();
+        let after = (now < expires_at).then(|| {
+            scratch.clear();
+            self.state.encode_into(scratch);
+            scratch.as_slice()
+        });
+        Access {
+            subject: self.subject,
+            presumed_absent: self.before.is_none() && self.subject.is_paged(),
+            write: (after != before).then(|| after.map(|bytes| Stored { bytes: bytes.into(), expires_at })),
+        }
+    }
+}

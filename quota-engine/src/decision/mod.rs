@@ -1,0 +1,201 @@
+//! Deciding a call: every limit is judged first, and then all are charged or none.
+
+mod call;
+mod conduct;
+mod idempotency;
+mod verdict;
+
+use smallvec::SmallVec;
+
+pub use self::call::Call;
+pub use self::idempotency::{Attempt, KeyReused};
+pub(crate) use self::verdict::until;
+pub use self::verdict::{Code, Role, Shortfall, Standing, Verdict};
+use crate::commit::Slot;
+use crate::hold::{Debit, Receipt};
+use crate::{Algorithm, Counter, Entry, Factor, Limit, Rule, Scope, Span, Timestamp, Transaction};
+
+/// A shed call has no limit to wait for. Load is measured several times within this.
+const SHED_WAIT: Span = Span::seconds(1);
+
+/// One limit's part in a decision.
+struct Claim<'c> {
+    limit: &'c Limit,
+    slot: Slot,
+    rule: Rule,
+    amount: u64,
+    need: u64,
+    delay: Span,
+    shortfall: Option<Shortfall>,
+}
+
+impl Transaction<'_> {
+    /// Decides `call`. If it is allowed it is charged and recorded, and the receipt can correct it later.
+    pub fn decide(&mut self, call: &Call) -> (Verdict, Option<Receipt>) {
+        let applicable = call.limits().filter(|limit| limit.applies_to(&call.route, &call.dimensions));
+        let seats: SmallVec<[_; 4]> = applicable.map(|limit| (&**limit, self.open(call.subject_of(limit)))).collect();
+        let now = seats.iter().fold(self.now(), |now, &(_, slot)| now.max(self.state(slot).clock));
+        let reputation = self.reputation_factor(call, now);
+        let mut claims: SmallVec<[Claim; 4]> = SmallVec::new();
+        for (limit, slot) in seats {
+            claims.push(self.judge(call, limit, slot, reputation, now));
+        }
+
+        let mut verdict = verdict_of(&claims, now);
+        if verdict.is_allowed() && call.is_shed() {
+            verdict = Verdict { retry_after: Some(SHED_WAIT), ..Verdict::bare(Code::Overloaded, now) };
+        }
+        self.discipline(call, &mut verdict);
+
+        let source = call.source(now);
+        let receipt = if verdict.is_allowed() {
+            if claims.iter().any(|claim| claim.shortfall.is_some()) {
+                self.record(&Entry::Refusal { source: source.clone(), shadow: true });
+            }
+            let debits = debits_of(&claims, |slot| self.subject(slot));
+            let receipt =
+                self.admit(Receipt { source, admitted_at: now, usage: call.usage.clone(), debits }, call.hold);
+            verdict.hold = call.hold.map(|terms| terms.id);
+            Some(receipt)
+        } else {
+            verdict.delay = Span::ZERO;
+            self.record(&Entry::Refusal { source, shadow: false });
+            None
+        };
+        for claim in claims.iter().filter(|claim| claim.rule.algorithm != Algorithm::Bandwidth) {
+            let state = self.state(claim.slot);
+            verdict.limits.push(state.with_counter(claim.limit.counter, &claim.rule, now, |c| standing(claim, c, now)));
+        }
+        (verdict, receipt)
+    }
+
+    /// Charges a call that was refused before it got here to the limits that count addresses, if they have room.
+    pub fn count_stray(&mut self, call: &Call) {
+        for limit in
+            call.limits().filter(|limit| limit.scope == Scope::Ip && limit.applies_to(&call.route, &call.dimensions))
+        {
+            let slot = self.open(call.subject_of(limit));
+            let now = self.now().max(self.state(slot).clock);
+            let claim = self.judge(call, limit, slot, Factor::ONE, now);
+            if claim.shortfall.is_none() {
+                let mut debit = debit_of(&claim, self.subject(slot));
+                self.charge(&mut debit, now, None);
+            }
+        }
+    }
+
+    pub(crate) fn reputation_factor(&mut self, call: &Call, now: Timestamp) -> Factor {
+        call.policy.reputation.as_ref().map_or(Factor::ONE, |reputation| {
+            let age = if call.account.tenant == 0 { Span::ZERO } else { now - call.account.created_at };
+            reputation.factor(age, self.state_of(call.home()).blemish, now)
+        })
+    }
+
+    fn judge<'c>(
+        &mut self,
+        call: &Call,
+        limit: &'c Limit,
+        slot: Slot,
+        reputation: Factor,
+        now: Timestamp,
+    ) -> Claim<'c> {
+        let written = limit.rule_for(&call.account, now);
+        let amount = match written.algorithm {
+            Algorithm::Concurrency { .. } => Some(1),
+            Algorithm::Bandwidth => Some(0),
+            _ => call.usage.of(limit.meter()),
+        };
+        // A call that will learn its amount only afterwards needs the limit not to be used up.
+        let need = amount.unwrap_or(1);
+        let rule = limit.scale(written, call.load_factor(), reputation, need);
+        let (delay, shortfall) = self.state(slot).with_counter(limit.counter, &rule, now, |counter| {
+            if need > written.largest_call() {
+                return (Span::ZERO, Some(Shortfall { code: Code::CostTooHigh, wait: None }));
+            }
+            let list_full = call.hold.and_then(|_| counter.reservations()?.full_until());
+            let fits_at = counter.fits_at(need, &rule, now).max(list_full.unwrap_or(now));
+            if fits_at <= now {
+                let waits = need > 0 && !limit.is_shadow();
+                return (if waits { counter.delay(&rule, now) } else { Span::ZERO }, None);
+            }
+            let unloaded = limit.scale(written, Factor::ONE, reputation, need);
+            let code = if limit.scope == Scope::Product || counter.fits_at(need, &unloaded, now) <= now {
+                Code::Overloaded
+            } else if rule.is_quota() {
+                Code::QuotaExceeded
+            } else {
+                Code::RateLimitExceeded
+            };
+            (Span::ZERO, Some(Shortfall { code, wait: until(fits_at, now) }))
+        });
+        Claim { limit, slot, rule, amount: amount.unwrap_or(0), need, delay, shortfall }
+    }
+}
+
+/// The first code that applies, and the longest wait.
+fn verdict_of(claims: &[Claim], now: Timestamp) -> Verdict {
+    let enforced = claims.iter().filter(|claim| !claim.limit.is_shadow());
+    let violated = enforced.filter_map(|claim| Some((claim.limit, claim.shortfall?)));
+    let Some((limit, first)) = violated.clone().min_by_key(|(_, shortfall)| shortfall.code) else {
+        let delay = claims.iter().map(|claim| claim.delay).max().unwrap_or_default();
+        return Verdict { delay, ..Verdict::bare(Code::Ok, now) };
+    };
+    let own_status = limit.spec.status.filter(|_| first.code.status() == 429 || limit.scope == Scope::Product);
+    Verdict {
+        status: own_status.unwrap_or(first.code.status()),
+        retry_after: violated.map(|(_, shortfall)| shortfall.wait).try_fold(Span::ZERO, |a, b| Some(a.max(b?))),
+        ..Verdict::bare(first.code, now)
+    }
+}
+
+fn debits_of(claims: &[Claim], subject: impl Fn(Slot) -> crate::Subject) -> Vec<Debit> {
+    let mut debits: Vec<Debit> = Vec::with_capacity(claims.len());
+    // A shadow rate limit spends nothing on a call that it would have refused. A quota counts all that was used.
+    for claim in claims.iter().filter(|claim| claim.shortfall.is_none() || claim.rule.is_quota()) {
+        let subject = subject(claim.slot);
+        // Two quotas over the same use, such as a soft and a hard one, share a counter.
+        if !debits.iter().any(|debit| debit.counter == claim.limit.counter && debit.subject == subject) {
+            debits.push(debit_of(claim, subject));
+        }
+    }
+    debits
+}
+
+fn debit_of(claim: &Claim, subject: crate::Subject) -> Debit {
+    let (limit, rule, amount) = (claim.limit, claim.rule, claim.amount);
+    Debit {
+        subject,
+        counter: limit.counter,
+        meter: limit.meter().into(),
+        rule,
+        amount,
+        level: 0,
+        shadow: limit.is_shadow(),
+    }
+}
+
+fn standing(claim: &Claim, counter: &Counter, now: Timestamp) -> Standing {
+    let Claim { limit, rule, .. } = claim;
+    let role = match limit.scope {
+        _ if limit.is_shadow() => Role::Shadow,
+        Scope::Product => Role::Ceiling,
+        _ if rule.allows_overage() => Role::Overage,
+        _ => Role::Enforced,
+    };
+    let window = match counter.quota() {
+        Some(quota) => until(quota.period.end, quota.period.start),
+        None if rule.counts_slots() => None,
+        None => Some(Span::from_micros((rule.period.micros() * u128::from(rule.capacity)).div_ceil(rule.limit.into()))),
+    };
+    Standing {
+        name: limit.spec.name.clone(),
+        role,
+        capacity: rule.capacity,
+        remaining: rule.capacity.saturating_sub(counter.used(rule, now)),
+        reset: until(counter.whole_at(rule, now), now),
+        window,
+        counts_slots: rule.counts_slots(),
+        need: claim.need,
+        shortfall: claim.shortfall,
+    }
+}
