@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::algorithms::{Correction, Reservation};
 use crate::{
-    Algorithm, Counter, CounterId, Entry, Name, Part, QuotaKey, Rule, Source, Span, Subject, Timestamp, Transaction,
-    Usage,
+    Algorithm, Counter, CounterId, Entry, MAX_QUANTITY, Name, Part, QuotaKey, Rule, Source, Span, Subject, Timestamp,
+    Transaction, Usage,
 };
 
 /// How long after it lapses a hold can still be settled, or its ending repeated.
@@ -167,7 +167,7 @@ impl Transaction<'_> {
             }
             let expires_at = now + ttl.unwrap_or(hold.terms.ttl);
             hold.expires_at = expires_at;
-            for debit in &hold.receipt.debits {
+            for debit in hold.receipt.debits.iter().filter(|debit| debit.rule.reserves()) {
                 transaction.update(debit, now, |counter, _| {
                     let reserved = counter.reservations()?;
                     reserved.remove(id).map(|reservation| reserved.add(Reservation { expires_at, ..reservation }))
@@ -221,7 +221,11 @@ impl Transaction<'_> {
                 None if debit.rule.is_quota() => 0,
                 None => charged,
             };
-            let change = real as i64 - charged as i64;
+            let change = real.min(MAX_QUANTITY) as i64 - charged.min(MAX_QUANTITY) as i64;
+            // The debit's rule may be out of date, so a counter with nothing to put right is left alone.
+            if change == 0 && !debit.rule.reserves() {
+                continue;
+            }
             let correction = Correction { change, charged_at: receipt.admitted_at, level: debit.level };
             self.update(debit, self.now(), |counter, now| {
                 hold.and_then(|id| counter.reservations()?.remove(id));

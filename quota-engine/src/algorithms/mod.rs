@@ -79,6 +79,11 @@ impl Rule {
         matches!(self.algorithm, Algorithm::Concurrency { .. })
     }
 
+    /// Whether a hold sets its amount aside, to be given back if it lapses.
+    pub(crate) fn reserves(&self) -> bool {
+        self.is_quota() || self.counts_slots()
+    }
+
     /// The largest single call that can ever pass.
     pub fn largest_call(&self) -> u64 {
         match self.algorithm {

@@ -12,6 +12,7 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 
 pub use self::table::Table;
+use self::transaction::Fate;
 pub(crate) use self::transaction::Slot;
 pub use self::transaction::Transaction;
 use crate::codec::Corrupt;
@@ -166,14 +167,14 @@ impl<S: Store> Committer<S> {
             transaction.begin_operation();
             job.apply(&mut transaction);
         }
-        let (groups, group_of) = transaction.finish();
+        let (groups, fates) = transaction.finish();
         let swaps = self.write(&groups).await?;
 
-        for (job, group) in std::mem::take(jobs).into_iter().zip(group_of) {
-            match group.map(|group| &swaps[group]) {
-                Some(Swap::Applied) => job.finish(Ok(())),
-                Some(Swap::Conflict(_)) => jobs.push(job),
-                None => job.finish(Err(Unavailable::because(Corrupt))),
+        for (job, fate) in std::mem::take(jobs).into_iter().zip(fates) {
+            match fate {
+                Fate::Grouped(group) if matches!(swaps[group], Swap::Applied) => job.finish(Ok(())),
+                Fate::Grouped(_) | Fate::Again => jobs.push(job),
+                Fate::Corrupt => job.finish(Err(Unavailable::because(Corrupt))),
             }
         }
         for (group, swap) in groups.into_iter().zip(swaps) {

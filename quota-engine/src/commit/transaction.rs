@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::Table;
 use crate::store::{Access, Group, Stored};
@@ -26,6 +26,17 @@ struct Operation {
     joined: usize,
     entries: Range<usize>,
     met_corruption: bool,
+}
+
+/// What becomes of an operation.
+#[derive(Clone, Copy)]
+pub(super) enum Fate {
+    /// It stands or falls with this group.
+    Grouped(usize),
+    /// It opened a state that cannot be read.
+    Corrupt,
+    /// It shares a subject with such an operation, and must run again without it.
+    Again,
 }
 
 /// An operation's view of the limit state. It sees what earlier operations of the same commit did.
@@ -68,6 +79,7 @@ impl<'t> Transaction<'t> {
             let earlier = std::mem::replace(&mut self.opened[slot.0].operation, operation);
             let (a, b) = (self.root(earlier), self.root(operation));
             self.operations[a.max(b)].joined = a.min(b);
+            self.operations[operation].met_corruption |= self.opened[slot.0].corrupt;
             return slot;
         }
         let before = self.table.get(&subject);
@@ -80,6 +92,7 @@ impl<'t> Transaction<'t> {
         let decoded = before.and_then(Option::as_ref).map_or(Ok(State::default()), |state| State::decode(&state.bytes));
         let slot = Slot(self.opened.len());
         let corrupt = decoded.is_err();
+        self.operations[operation].met_corruption |= corrupt;
         self.opened.push(Opened { subject, corrupt, state: decoded.unwrap_or_default(), before, operation });
         self.slots.insert(subject, slot);
         slot
@@ -113,13 +126,11 @@ impl<'t> Transaction<'t> {
         operation
     }
 
-    /// The groups to commit, and each operation's group: none if the group met a corrupt state.
-    pub(super) fn finish(mut self) -> (Vec<Group>, Vec<Option<usize>>) {
+    /// The groups to commit, and each operation's fate.
+    pub(super) fn finish(mut self) -> (Vec<Group>, Vec<Fate>) {
         let opened = std::mem::take(&mut self.opened);
-        for corrupt in opened.iter().filter(|opened| opened.corrupt) {
-            let root = self.root(corrupt.operation);
-            self.operations[root].met_corruption = true;
-        }
+        let spoilt_roots: HashSet<usize> =
+            opened.iter().filter(|opened| opened.corrupt).map(|corrupt| self.root(corrupt.operation)).collect();
         let mut groups: Vec<Group> = Vec::with_capacity(self.operations.len());
         let mut group_of: Vec<Option<usize>> = Vec::with_capacity(self.operations.len());
         for index in 0..self.operations.len() {
@@ -127,7 +138,7 @@ impl<'t> Transaction<'t> {
             let group = if root < index {
                 group_of[root]
             } else {
-                (!self.operations[index].met_corruption).then(|| {
+                (!spoilt_roots.contains(&index)).then(|| {
                     groups.push(Group::default());
                     groups.len() - 1
                 })
@@ -143,7 +154,12 @@ impl<'t> Transaction<'t> {
                 groups[group].accesses.push(opened.access(self.now, &mut scratch));
             }
         }
-        (groups, group_of)
+        let fates = group_of.into_iter().zip(&self.operations).map(|(group, operation)| match group {
+            Some(group) => Fate::Grouped(group),
+            None if operation.met_corruption => Fate::Corrupt,
+            None => Fate::Again,
+        });
+        (groups, fates.collect())
     }
 }
 
