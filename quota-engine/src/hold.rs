@@ -21,8 +21,17 @@ pub struct HoldId(pub [u8; 16]);
 pub struct HoldTerms {
     pub id: HoldId,
     pub ttl: Span,
-    /// Record the usage now, so that it stands if nobody settles. Otherwise it is only reserved.
-    pub billed_upfront: bool,
+    pub kind: HoldKind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum HoldKind {
+    /// Quota and slots are set aside until the hold ends or lapses. Nothing is billed before a settle.
+    Reserved,
+    /// The usage is billed now, and stands unless the hold is ended. Slots follow [`Transaction::keep_slots`].
+    Billed,
+    /// As `Billed`, but the hold is not stored: whoever has the receipt can [`Transaction::amend`] it.
+    SlotsOnly,
 }
 
 /// What an admitted call was charged, and where.
@@ -88,13 +97,17 @@ impl Hold {
     }
 
     fn view(&self, now: Timestamp) -> HoldView {
-        let lapsed = self.status == HoldStatus::Open && now >= self.expires_at;
+        let lapsed = self.terms.kind == HoldKind::Reserved && self.status == HoldStatus::Open && now >= self.expires_at;
         let status = if lapsed { HoldStatus::Expired } else { self.status };
         HoldView { status, expires_at: self.expires_at, usage: self.receipt.usage.clone() }
     }
 }
 
 impl Receipt {
+    pub fn takes_slots(&self) -> bool {
+        self.debits.iter().any(|debit| debit.rule.counts_slots())
+    }
+
     /// Whether any bandwidth limit applies to the call's response, and the most to send between two pauses.
     pub fn pace_step(&self) -> Option<u64> {
         let tenth_of_a_second = |rule: Rule| u128::from(rule.limit) * Span::millis(100).micros() / rule.period.micros();
@@ -112,10 +125,10 @@ impl Transaction<'_> {
         for debit in &mut receipt.debits {
             self.charge(debit, now, hold);
         }
-        if hold.is_none_or(|terms| terms.billed_upfront) {
+        if hold.is_none_or(|terms| terms.kind != HoldKind::Reserved) {
             self.record(&Entry::Usage { source: receipt.source.clone(), usage: receipt.usage.clone(), replaces: None });
         }
-        if let Some(terms) = hold {
+        if let Some(terms) = hold.filter(|terms| terms.kind != HoldKind::SlotsOnly) {
             let hold = Hold { receipt: receipt.clone(), terms, expires_at: now + terms.ttl, status: HoldStatus::Open };
             self.state_of(hold_subject(receipt.source.product, terms.id)).hold = Some(Box::new(hold));
         }
@@ -124,7 +137,8 @@ impl Transaction<'_> {
 
     pub(crate) fn charge(&mut self, debit: &mut Debit, now: Timestamp, hold: Option<HoldTerms>) {
         let Debit { rule, amount, .. } = *debit;
-        let reserving = hold.filter(|terms| rule.counts_slots() || (rule.is_quota() && !terms.billed_upfront));
+        let reserving =
+            hold.filter(|terms| rule.counts_slots() || (rule.is_quota() && terms.kind == HoldKind::Reserved));
         debit.level = self.update(debit, now, |counter, now| {
             match reserving.zip(counter.reservations()) {
                 Some((terms, reserved)) => {
@@ -136,7 +150,7 @@ impl Transaction<'_> {
         });
     }
 
-    /// Puts right a call that was admitted without a hold. Do it at most once.
+    /// Puts right a call that was admitted without a stored hold. Do it at most once.
     pub fn amend(&mut self, receipt: &Receipt, ending: &Ending) {
         self.end(receipt, None, true, ending);
     }
@@ -149,8 +163,9 @@ impl Transaction<'_> {
             {
                 return;
             }
-            let billed = hold.terms.billed_upfront && hold.status == HoldStatus::Open;
-            let used = transaction.end(&hold.receipt, Some(id), billed, ending);
+            let reserved = hold.terms.kind == HoldKind::Reserved;
+            let billed = !reserved && hold.status == HoldStatus::Open;
+            let used = transaction.end(&hold.receipt, reserved.then_some(id), billed, ending);
             hold.status = HoldStatus::Released;
             if let Some(used) = used {
                 (hold.status, hold.receipt.usage) = (HoldStatus::Settled, used);
@@ -162,7 +177,7 @@ impl Transaction<'_> {
     pub fn extend_hold(&mut self, product: i64, id: HoldId, ttl: Option<Span>) -> Option<HoldView> {
         self.with_hold(product, id, |transaction, hold| {
             let now = transaction.now();
-            if hold.view(now).status != HoldStatus::Open {
+            if hold.view(now).status != HoldStatus::Open || hold.terms.kind != HoldKind::Reserved {
                 return;
             }
             let expires_at = now + ttl.unwrap_or(hold.terms.ttl);
@@ -176,13 +191,15 @@ impl Transaction<'_> {
         })
     }
 
-    /// Frees a hold's concurrency slots, and leaves its usage to be settled.
-    pub fn free_slots(&mut self, product: i64, id: HoldId) -> Option<HoldView> {
-        self.with_hold(product, id, |transaction, hold| {
-            for debit in hold.receipt.debits.iter().filter(|debit| debit.rule.counts_slots()) {
-                transaction.update(debit, transaction.now(), |counter, _| counter.reservations()?.remove(id));
-            }
-        })
+    /// Keeps the slots of a call that is still in flight for `ttl` from now or, with `None`, frees them.
+    pub fn keep_slots(&mut self, receipt: &Receipt, hold: HoldId, ttl: Option<Span>) {
+        for debit in receipt.debits.iter().filter(|debit| debit.rule.counts_slots()) {
+            self.update(debit, self.now(), |counter, now| {
+                let slots = counter.reservations()?;
+                slots.remove(hold);
+                ttl.map(|ttl| slots.add(Reservation { hold, amount: 1, expires_at: now + ttl }))
+            });
+        }
     }
 
     pub fn hold(&mut self, product: i64, id: HoldId) -> Option<HoldView> {

@@ -50,7 +50,7 @@ pub use clock::Clock;
 pub use commit::{Limiter, Start, Table, Transaction};
 pub use decision::{Attempt, Call, Code, KeyReused, Role, Shortfall, Standing, Verdict};
 pub use factor::Factor;
-pub use hold::{Ending, HoldId, HoldStatus, HoldTerms, HoldView, Receipt};
+pub use hold::{Ending, HoldId, HoldKind, HoldStatus, HoldTerms, HoldView, Receipt};
 pub use invalid::Invalid;
 pub use journal::{Backlog, Entry, Page, PenaltyRecord, QUARTER_HOUR, QuotaKey, Source, Tally, Totals};
 pub use oversight::{Explanation, LimitExplanation};

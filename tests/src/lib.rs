@@ -1,1 +1,11 @@
+//! Runs the real `tallygate` binary for tests and benchmarks. `tests/run` provides what it needs.
 
+mod client;
+mod postgres;
+mod process;
+mod server;
+
+pub use self::client::{Client, Reply};
+pub use self::postgres::{Database, psql};
+pub use self::process::{Process, eventually, free_port, repository};
+pub use self::server::{Options, ROOT_TOKEN, START, Server, Stores, binary};

@@ -5,6 +5,7 @@
 mod table;
 mod transaction;
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
@@ -165,7 +166,10 @@ impl<S: Store> Committer<S> {
         let mut transaction = Transaction::new(&self.at.table, self.at.clock.now(), jobs.len());
         for job in jobs.iter_mut() {
             transaction.begin_operation();
-            job.apply(&mut transaction);
+            // One operation's bug must not stop every tenant's calls. What it touched is discarded.
+            if std::panic::catch_unwind(AssertUnwindSafe(|| job.apply(&mut transaction))).is_err() {
+                transaction.spoil_operation();
+            }
         }
         let (groups, fates) = transaction.finish();
         let swaps = self.write(&groups).await?;

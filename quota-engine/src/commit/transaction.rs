@@ -25,7 +25,7 @@ struct Operation {
     /// An earlier operation of the same group, or itself.
     joined: usize,
     entries: Range<usize>,
-    met_corruption: bool,
+    spoilt: bool,
 }
 
 /// What becomes of an operation.
@@ -33,7 +33,7 @@ struct Operation {
 pub(super) enum Fate {
     /// It stands or falls with this group.
     Grouped(usize),
-    /// It opened a state that cannot be read.
+    /// It opened a state that cannot be read, or panicked.
     Corrupt,
     /// It shares a subject with such an operation, and must run again without it.
     Again,
@@ -69,7 +69,13 @@ impl<'t> Transaction<'t> {
 
     pub(super) fn begin_operation(&mut self) {
         let start = self.entries.len();
-        self.operations.push(Operation { joined: self.operations.len(), entries: start..start, met_corruption: false });
+        self.operations.push(Operation { joined: self.operations.len(), entries: start..start, spoilt: false });
+    }
+
+    pub(super) fn spoil_operation(&mut self) {
+        if let Some(operation) = self.operations.last_mut() {
+            operation.spoilt = true;
+        }
     }
 
     /// Opens a subject's state, or the overflow bucket for an address that the table has no room for.
@@ -79,7 +85,7 @@ impl<'t> Transaction<'t> {
             let earlier = std::mem::replace(&mut self.opened[slot.0].operation, operation);
             let (a, b) = (self.root(earlier), self.root(operation));
             self.operations[a.max(b)].joined = a.min(b);
-            self.operations[operation].met_corruption |= self.opened[slot.0].corrupt;
+            self.operations[operation].spoilt |= self.opened[slot.0].corrupt;
             return slot;
         }
         let before = self.table.get(&subject);
@@ -92,7 +98,7 @@ impl<'t> Transaction<'t> {
         let decoded = before.and_then(Option::as_ref).map_or(Ok(State::default()), |state| State::decode(&state.bytes));
         let slot = Slot(self.opened.len());
         let corrupt = decoded.is_err();
-        self.operations[operation].met_corruption |= corrupt;
+        self.operations[operation].spoilt |= corrupt;
         self.opened.push(Opened { subject, corrupt, state: decoded.unwrap_or_default(), before, operation });
         self.slots.insert(subject, slot);
         slot
@@ -129,8 +135,12 @@ impl<'t> Transaction<'t> {
     /// The groups to commit, and each operation's fate.
     pub(super) fn finish(mut self) -> (Vec<Group>, Vec<Fate>) {
         let opened = std::mem::take(&mut self.opened);
-        let spoilt_roots: HashSet<usize> =
-            opened.iter().filter(|opened| opened.corrupt).map(|corrupt| self.root(corrupt.operation)).collect();
+        let mut spoilt_roots = HashSet::default();
+        for index in 0..self.operations.len() {
+            if self.operations[index].spoilt {
+                spoilt_roots.insert(self.root(index));
+            }
+        }
         let mut groups: Vec<Group> = Vec::with_capacity(self.operations.len());
         let mut group_of: Vec<Option<usize>> = Vec::with_capacity(self.operations.len());
         for index in 0..self.operations.len() {
@@ -156,7 +166,7 @@ impl<'t> Transaction<'t> {
         }
         let fates = group_of.into_iter().zip(&self.operations).map(|(group, operation)| match group {
             Some(group) => Fate::Grouped(group),
-            None if operation.met_corruption => Fate::Corrupt,
+            None if operation.spoilt => Fate::Corrupt,
             None => Fate::Again,
         });
         (groups, fates.collect())

@@ -15,6 +15,8 @@ pub struct Call {
     pub account: Arc<Account>,
     pub key: Option<Arc<KeyTerms>>,
     pub user: Option<CompactString>,
+    /// The caller only says who the user is, and could shed a penalty by naming another. It falls on the tenant.
+    pub user_is_claimed: bool,
     pub address: Option<IpAddr>,
     pub route: Name,
     pub usage: Usage,
@@ -34,6 +36,7 @@ impl Call {
             account,
             key: None,
             user: None,
+            user_is_claimed: false,
             address: None,
             route: Name::default(),
             usage: Usage::call(1),
@@ -77,7 +80,7 @@ impl Call {
     pub(crate) fn principal(&self) -> Subject {
         match (&self.key, &self.user) {
             (Some(key), _) => self.own(Part::Key(key.lineage)),
-            (None, Some(user)) if self.account.tenant != 0 => self.own(Part::user(user)),
+            (None, Some(user)) if self.account.tenant != 0 && !self.user_is_claimed => self.own(Part::user(user)),
             _ => self.home(),
         }
     }

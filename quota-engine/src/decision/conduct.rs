@@ -5,6 +5,22 @@ use compact_str::ToCompactString;
 use crate::{Call, Code, Entry, Part, Penalty, PenaltyKind, PenaltyRecord, Transaction, Verdict};
 
 impl Transaction<'_> {
+    /// Records the refusal of a known caller for a reason outside its limits. A running ban may come before `code`.
+    pub fn refuse(&mut self, call: &Call, code: Code) -> Verdict {
+        let now = self.now();
+        let mut verdict = Verdict::bare(code, now);
+        let conduct = &self.state_of(call.principal()).conduct;
+        let ban = conduct
+            .as_ref()
+            .and_then(|conduct| conduct.penalty(now))
+            .filter(|penalty| penalty.kind == PenaltyKind::Ban);
+        if let Some(ban) = ban.filter(|_| Code::Banned < code && call.policy.penalties.is_some()) {
+            impose(ban, &mut verdict);
+        }
+        self.record(&Entry::Refusal { source: call.source(now), shadow: false });
+        verdict
+    }
+
     pub(super) fn discipline(&mut self, call: &Call, verdict: &mut Verdict) {
         let Some(rules) = &call.policy.penalties else { return };
         let now = verdict.decided_at;

@@ -13,7 +13,7 @@ pub(crate) use self::verdict::until;
 pub use self::verdict::{Code, Role, Shortfall, Standing, Verdict};
 use crate::commit::Slot;
 use crate::hold::{Debit, Receipt};
-use crate::{Algorithm, Counter, Entry, Factor, Limit, Rule, Scope, Span, Timestamp, Transaction};
+use crate::{Algorithm, Counter, Entry, Factor, HoldKind, Limit, Rule, Scope, Span, Timestamp, Transaction};
 
 /// A shed call has no limit to wait for. Load is measured several times within this.
 const SHED_WAIT: Span = Span::seconds(1);
@@ -112,7 +112,8 @@ impl Transaction<'_> {
             if need > written.largest_call() {
                 return (Span::ZERO, Some(Shortfall { code: Code::CostTooHigh, wait: None }));
             }
-            let list_full = call.hold.and_then(|_| counter.reservations()?.full_until());
+            let reserves = call.hold.is_some_and(|terms| terms.kind == HoldKind::Reserved || rule.counts_slots());
+            let list_full = reserves.then(|| counter.reservations()?.full_until()).flatten();
             let fits_at = counter.fits_at(need, &rule, now).max(list_full.unwrap_or(now));
             if fits_at <= now {
                 let waits = need > 0 && !limit.is_shadow();

@@ -23,6 +23,39 @@ pub enum Code {
 }
 
 impl Code {
+    pub const ALL: [Self; 12] = [
+        Self::InvalidPath,
+        Self::InvalidCredential,
+        Self::Suspended,
+        Self::Banned,
+        Self::Forbidden,
+        Self::Cooldown,
+        Self::CostTooHigh,
+        Self::QuotaExceeded,
+        Self::RateLimitExceeded,
+        Self::Overloaded,
+        Self::StoreUnavailable,
+        Self::Ok,
+    ];
+
+    /// As JSON has it.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::InvalidPath => "invalid_path",
+            Self::InvalidCredential => "invalid_credential",
+            Self::Suspended => "suspended",
+            Self::Banned => "banned",
+            Self::Forbidden => "forbidden",
+            Self::Cooldown => "cooldown",
+            Self::CostTooHigh => "cost_too_high",
+            Self::QuotaExceeded => "quota_exceeded",
+            Self::RateLimitExceeded => "rate_limit_exceeded",
+            Self::Overloaded => "overloaded",
+            Self::StoreUnavailable => "store_unavailable",
+            Self::Ok => "ok",
+        }
+    }
+
     /// The HTTP status to answer with, unless the limit has its own.
     pub fn status(self) -> u16 {
         match self {

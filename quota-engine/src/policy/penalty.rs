@@ -61,6 +61,7 @@ pub struct Penalty {
 pub struct Conduct {
     wait_began: Timestamp,
     wait_ends: Timestamp,
+    last_was_admitted: bool,
     episode: Episode,
     /// When each strike lapses.
     strikes: Vec<Timestamp>,
@@ -112,6 +113,7 @@ impl Conduct {
     }
 
     pub(crate) fn admitted(&mut self, now: Timestamp) {
+        self.last_was_admitted = true;
         if now < self.episode.ends {
             self.episode.admitted = self.episode.admitted.saturating_add(1);
         }
@@ -119,6 +121,7 @@ impl Conduct {
 
     /// Notes a rate-limit or cooldown refusal that says to retry after `wait`. True if it earns a strike.
     pub(crate) fn refused(&mut self, rules: &Penalties, wait: Span, now: Timestamp) -> bool {
+        let follows_admission = std::mem::take(&mut self.last_was_admitted);
         if now >= self.wait_ends {
             (self.wait_began, self.wait_ends) = (now, now + Span::seconds(1).times(wait.seconds_rounded_up()));
         }
@@ -126,7 +129,9 @@ impl Conduct {
             return false;
         }
         if now >= self.episode.ends {
-            self.episode = Episode { ends: now + rules.episode, ..Episode::default() };
+            // The call before counts, so a client that is let in after each exact wait never falls behind.
+            self.episode =
+                Episode { ends: now + rules.episode, admitted: follows_admission.into(), ..Episode::default() };
         }
         let episode = &mut self.episode;
         episode.heedless = episode.heedless.saturating_add(1);

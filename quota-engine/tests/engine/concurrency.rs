@@ -74,10 +74,18 @@ fn slots_stay_taken_across_routes_and_a_reloaded_plan() {
 }
 
 #[test]
-fn slots_can_be_freed_before_the_usage_is_known() {
+fn a_watched_call_keeps_its_slot_through_a_settle_until_it_is_freed() {
     let (rig, call) = (Rig::new(), under([slots(1), limit("quota", 100, "day")]));
-    let id = rig.hold(&call.cost(30), seconds(60));
-    assert_eq!(rig.run(move |transaction| transaction.free_slots(0, id)).unwrap().status, HoldStatus::Open);
-    rig.run(move |transaction| transaction.extend_hold(0, id, None));
-    assert_eq!(rig.used(&call), [0, 30]);
+    let watched =
+        rig.with_hold(&call.cost(30), HoldTerms { id: HoldId([0; 16]), ttl: seconds(5), kind: HoldKind::Billed });
+    let (id, receipt) = (watched.hold.unwrap().id, rig.receipt(&watched));
+    let keep = |ttl| {
+        let receipt = receipt.clone();
+        rig.run(move |transaction| transaction.keep_slots(&receipt, id, ttl));
+    };
+    rig.after(seconds(4)).settle(id, 20);
+    keep(Some(seconds(5)));
+    assert_eq!(rig.after(seconds(4)).used(&call), [1, 20]);
+    keep(None);
+    assert_eq!(rig.used(&call), [0, 20]);
 }

@@ -112,10 +112,10 @@ impl Rig {
 
     /// The call with a new hold.
     pub fn holding(&self, call: &Call, ttl: Span) -> Call {
-        self.with_hold(call, HoldTerms { id: HoldId([0; 16]), ttl, billed_upfront: false })
+        self.with_hold(call, HoldTerms { id: HoldId([0; 16]), ttl, kind: HoldKind::Reserved })
     }
 
-    fn with_hold(&self, call: &Call, terms: HoldTerms) -> Call {
+    pub fn with_hold(&self, call: &Call, terms: HoldTerms) -> Call {
         self.holds.set(self.holds.get() + 1);
         Call { hold: Some(HoldTerms { id: HoldId(self.holds.get().to_le_bytes()), ..terms }), ..call.clone() }
     }
@@ -128,7 +128,7 @@ impl Rig {
 
     /// Takes a hold that is billed unless it is ended.
     pub fn hold_billed(&self, call: &Call, ttl: Span) -> HoldId {
-        let call = self.with_hold(call, HoldTerms { id: HoldId([0; 16]), ttl, billed_upfront: true });
+        let call = self.with_hold(call, HoldTerms { id: HoldId([0; 16]), ttl, kind: HoldKind::Billed });
         self.check(&call).hold.expect("the hold is granted")
     }
 

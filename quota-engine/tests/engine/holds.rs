@@ -113,7 +113,7 @@ fn a_settle_after_expiry_or_release_is_still_recorded() {
     rig.at(2000).sweep();
     rig.settle(lapsed, 10);
     rig.settle(released, 5);
-    assert_eq!(rig.used(&call), [15, 15, 0]);
+    assert_eq!(rig.used(&call), [15, 15, 1], "a billed hold's slot is its watcher's to free");
     assert_eq!(rig.tally(POINTS), Tally { quantity: 15, calls: 2, ..Tally::default() });
 }
 
@@ -162,7 +162,7 @@ fn ending_a_hold_billed_upfront_replaces_its_estimate() {
     let (rig, call) = (Rig::journalled(), metered());
     rig.settle(rig.hold_billed(&call.cost(30), seconds(60)), 12);
     rig.release(rig.hold_billed(&call.cost(30), seconds(60)));
-    assert_eq!(rig.used(&call), [42, 12, 0]);
+    assert_eq!(rig.used(&call), [42, 12, 2], "the slots are their watchers' to free");
     assert_eq!(rig.tally(POINTS), Tally { quantity: 12, calls: 1, ..Tally::default() });
 }
 

@@ -198,3 +198,21 @@ fn reputation_stops_at_its_floor_and_a_pardon_restores_it() {
     rig.run(|transaction| transaction.pardon(Subject::new(0, 1, Part::Whole)));
     assert_eq!(rig.explain(&call).reputation_factor, Factor::ONE);
 }
+
+#[test]
+fn a_client_that_waits_the_exact_milliseconds_earns_no_strike() {
+    let spec = limit("token_bucket", 100, "1s");
+    let (rig, call) = (Rig::new(), on_plan(plan(spec, 20, json!([{"strikes": 1, "ban": "1m"}]))));
+    for _ in 0..4000 {
+        rig.after(rig.check(&call).retry_after.unwrap_or_default());
+    }
+    assert_eq!(strikes(&rig, &call), 0);
+}
+
+#[test]
+fn naming_another_user_does_not_shed_a_ban() {
+    let rig = Rig::new();
+    let claiming = |user: &str| Call { user: Some(user.into()), user_is_claimed: true, ..on_plan(strict_plan()) };
+    assert_eq!(offend(&rig, &claiming("a")).code, Code::Banned);
+    assert_eq!(rig.check(&claiming("b")).code, Code::Banned);
+}

@@ -80,3 +80,11 @@ fn a_corrupt_state_does_not_spread_through_a_shared_ceiling() {
     assert_eq!(codes, [Some(Code::Ok), None, Some(Code::Ok), None, Some(Code::Ok), Some(Code::Overloaded)]);
     assert_eq!(rig.tally(POINTS), Tally { quantity: 3, calls: 3, refused: 1, shadow_refused: 0 });
 }
+
+#[test]
+fn an_operation_that_panics_changes_nothing_and_stops_nobody() {
+    let (rig, call) = (Rig::new(), under([limit("quota", 1, "day")]));
+    let doomed = call.clone();
+    assert!(rig.try_run(move |transaction| assert!(!transaction.decide(&doomed).0.is_allowed())).is_err());
+    assert!(rig.allows(&call));
+}

@@ -1,0 +1,150 @@
+//! The database of records: SQLite or PostgreSQL, through the same code.
+
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::Duration;
+
+use migrations::{Migrator, MigratorTrait};
+use quota_engine::Timestamp;
+use sea_orm::{ConnectOptions, Database, DatabaseConnection, DbErr, TransactionTrait};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::sqlite::{SqliteJournalMode, SqliteSynchronous};
+use url::Url;
+
+use super::config::Stores;
+use super::problem::Fatal;
+
+/// Rows per statement, which keeps the widest table under both databases' limits on parameters.
+pub const ROWS_PER_STATEMENT: usize = 500;
+
+const RECORDS_FILE: &str = "records.sqlite";
+
+#[derive(Clone)]
+pub struct Db {
+    pub reader: DatabaseConnection,
+    /// For SQLite a single connection, so that writers queue here and never meet a busy database.
+    pub writer: DatabaseConnection,
+}
+
+impl Db {
+    pub async fn open(stores: &Stores) -> Result<Self, Fatal> {
+        if let Some(url) = stores.database_url()? {
+            let pool = postgres(&url, 16).await?;
+            return Ok(Self { reader: pool.clone(), writer: pool });
+        }
+        let path = stores.data_dir.join(RECORDS_FILE);
+        Ok(Self { writer: sqlite(&path, 1).await?, reader: sqlite(&path, 4).await? })
+    }
+
+    /// As [`Self::open`], but it creates nothing where a mistyped directory has no records.
+    pub async fn open_existing(stores: &Stores) -> Result<Self, Fatal> {
+        if stores.database_url()?.is_none() && !stores.data_dir.join(RECORDS_FILE).exists() {
+            return Err(Fatal::new(format!("there are no records in {}; check --data-dir", stores.data_dir.display())));
+        }
+        Self::open(stores).await
+    }
+
+    pub async fn migrate(&self) -> Result<(), Fatal> {
+        let transaction = self.writer.begin().await?;
+        Migrator::up(&transaction, None).await.map_err(Fatal::while_("migrate the database"))?;
+        Ok(transaction.commit().await?)
+    }
+}
+
+pub async fn postgres(url: &Url, connections: u32) -> Result<DatabaseConnection, Fatal> {
+    let mut options = ConnectOptions::new(url.as_str());
+    options.max_connections(connections).acquire_timeout(Duration::from_secs(3)).sqlx_logging(false);
+    options.idle_timeout(None).max_lifetime(None).set_application_name("tallygate");
+    let place = format!("{}:{}", url.host_str().unwrap_or_default(), url.port().unwrap_or(5432));
+    Database::connect(options).await.map_err(Fatal::while_(format!("connect to PostgreSQL at {place}")))
+}
+
+/// Opens a SQLite file that syncs each commit and that only its owner can read.
+pub async fn sqlite(path: &Path, connections: u32) -> Result<DatabaseConnection, Fatal> {
+    // Closing any descriptor of an open database would drop SQLite's locks on it.
+    if !path.exists() {
+        private_file(path)?;
+    }
+    let file = path.to_owned();
+    let mut options = ConnectOptions::new("sqlite://tallygate");
+    options.max_connections(connections).acquire_timeout(Duration::from_secs(30)).sqlx_logging(false);
+    options.idle_timeout(None).max_lifetime(None).test_before_acquire(false).map_sqlx_sqlite_opts(move |sqlite| {
+        let durable = sqlite.filename(&file).journal_mode(SqliteJournalMode::Wal).synchronous(SqliteSynchronous::Full);
+        durable.pragma("cache_size", "-16000").pragma("journal_size_limit", "67108864")
+    });
+    Database::connect(options).await.map_err(Fatal::while_(format!("open {}", path.display())))
+}
+
+/// Opens a file, creating it and its directory for their owner alone.
+pub fn private_file(path: &Path) -> Result<File, Fatal> {
+    let open = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
+        File::options().read(true).append(true).create(true).mode(0o600).open(path)
+    };
+    open().map_err(Fatal::while_(format!("open {}", path.display())))
+}
+
+/// A document for a text column.
+pub fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("documents have only text keys")
+}
+
+pub fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, DbErr> {
+    serde_json::from_str(text).map_err(unreadable)
+}
+
+pub fn unreadable(cause: impl std::fmt::Display) -> DbErr {
+    DbErr::Custom(format!("a stored value cannot be read: {cause}"))
+}
+
+pub const fn time(micros: i64) -> Timestamp {
+    Timestamp::from_micros(micros)
+}
+
+/// Declares a table's sea-orm entity as a module.
+macro_rules! table {
+    ($visibility:vis mod $module:ident = $name:literal { $($fields:tt)* }) => {
+        $visibility mod $module {
+            use sea_orm::entity::prelude::*;
+
+            #[derive(Clone, Debug, PartialEq, DeriveEntityModel)]
+            #[sea_orm(table_name = $name)]
+            pub struct Model { $($fields)* }
+
+            #[derive(Copy, Clone, Debug, EnumIter, DeriveRelation)]
+            pub enum Relation {}
+
+            impl ActiveModelBehavior for ActiveModel {}
+
+            impl $crate::platform::db::Row for Model {
+                type Active = ActiveModel;
+            }
+        }
+    };
+}
+pub(crate) use table;
+
+/// Writes whole rows.
+pub trait Row: Clone {
+    type Active: sea_orm::ActiveModelTrait + From<Self> + Send;
+
+    /// Inserts the rows, replacing any that have the same primary key.
+    async fn save_all(rows: &[Self], db: &impl sea_orm::ConnectionTrait) -> Result<(), DbErr> {
+        use sea_orm::{ActiveModelTrait, EntityTrait, Iterable, PrimaryKeyToColumn, sea_query::OnConflict};
+        type Of<R> = <<R as Row>::Active as ActiveModelTrait>::Entity;
+        let key = <Of<Self> as EntityTrait>::PrimaryKey::iter().map(PrimaryKeyToColumn::into_column);
+        let replace = OnConflict::columns(key).update_columns(<Of<Self> as EntityTrait>::Column::iter()).to_owned();
+        for rows in rows.chunks(ROWS_PER_STATEMENT) {
+            let insert =
+                Of::<Self>::insert_many(rows.iter().cloned().map(Self::Active::from)).on_conflict(replace.clone());
+            db.execute(&sea_orm::QueryTrait::into_query(insert)).await?;
+        }
+        Ok(())
+    }
+
+    async fn save(&self, db: &impl sea_orm::ConnectionTrait) -> Result<(), DbErr> {
+        Self::save_all(std::slice::from_ref(self), db).await
+    }
+}

@@ -1,0 +1,78 @@
+//! Starting, wiring and stopping the server.
+
+mod health;
+mod jobs;
+mod listeners;
+mod openapi;
+mod routes;
+mod services;
+mod test_clock;
+
+use actix_web::dev::Server;
+use futures_util::future::{join_all, try_join_all};
+use secrecy::{ExposeSecret, SecretString};
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::listeners::Listeners;
+pub use self::openapi::full as openapi;
+use self::services::Services;
+use crate::auth;
+use crate::platform::config::{self, Config};
+use crate::platform::installation;
+use crate::platform::problem::Fatal;
+
+pub async fn serve(config: Config) -> Result<(), Fatal> {
+    let configured_root = config::secret_from_env("TALLYGATE_ADMIN_TOKEN")?;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // Bound first: a start that fails must not be the one that makes the root token.
+    let listeners = Listeners::bind(&config)?;
+    let services = Services::start(&config, configured_root.as_ref(), listeners.gateway.address).await?;
+    let mut new_root = None;
+    if configured_root.is_none() && installation::read(&services.core.db.reader).await?.root_token_hash.is_none() {
+        new_root = Some(auth::reset_root_token(&services.core.db).await?);
+        services.tokens.reload(&services.core.db).await?;
+    }
+    let banner = banner(&listeners, &config, new_root)?;
+    let servers = listeners.serve(&services, &config)?;
+    let handles: Vec<_> = servers.iter().map(Server::handle).collect();
+    let mut serving = tokio::spawn(try_join_all(servers));
+    let jobs = jobs::spawn(&services);
+    println!("{banner}");
+
+    let outcome = tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        reason = jobs::guard_sole_node(&services) => Err(reason),
+        ended = &mut serving => return Err(Fatal::new(format!("a listener stopped: {ended:?}"))),
+    };
+    tracing::info!("stopping: finishing the calls in flight");
+    join_all(handles.iter().map(|handle| handle.stop(true))).await;
+    serving.await??;
+    drop(jobs);
+    services.finish().await;
+    outcome
+}
+
+fn banner(listeners: &Listeners, config: &Config, new_root: Option<SecretString>) -> Result<String, Fatal> {
+    let api = listeners.api.url();
+    let records = if config.stores.database_url()?.is_some() { "PostgreSQL" } else { "SQLite" };
+    let mut lines = vec![
+        format!(
+            "Tallygate {} on {records}, with its data in {}",
+            env!("CARGO_PKG_VERSION"),
+            config.stores.data_dir.display()
+        ),
+        format!("  API      {api}"),
+        format!("  Docs     {api}/docs"),
+        format!("  Gateway  {}", listeners.gateway.url()),
+    ];
+    lines.extend(listeners.public.as_ref().map(|public| format!("  Public   {}", public.url())));
+    if let Some(token) = new_root {
+        lines.push(format!("\nAdmin token, shown only this once:\n  export TOKEN={}", token.expose_secret()));
+    }
+    lines.push("\nNext, add a customer on the free plan:".into());
+    lines.push(format!(
+        r#"  curl -X PUT {api}/v1/tenants/acme -H "Authorization: Bearer $TOKEN" -d '{{"plan": "free"}}'"#
+    ));
+    Ok(lines.join("\n"))
+}
