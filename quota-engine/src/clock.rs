@@ -5,29 +5,35 @@ use crate::Timestamp;
 
 /// The system's time, or one that stands still until it is moved. Clones share it.
 #[derive(Debug, Clone, Default)]
-pub struct Clock(Option<Arc<AtomicI64>>);
+pub struct Clock {
+    stands_still: bool,
+    /// Microseconds after the epoch if the clock stands still, and otherwise after the system's time.
+    offset: Arc<AtomicI64>,
+}
 
 impl Clock {
     pub fn system() -> Self {
-        Self(None)
+        Self::default()
     }
 
     pub fn standing_at(now: Timestamp) -> Self {
-        Self(Some(Arc::new(AtomicI64::new(now.micros()))))
+        Self { stands_still: true, offset: Arc::new(now.micros().into()) }
     }
 
     pub fn stands_still(&self) -> bool {
-        self.0.is_some()
+        self.stands_still
     }
 
     pub fn now(&self) -> Timestamp {
-        self.0.as_ref().map_or_else(Timestamp::system, |micros| Timestamp::from_micros(micros.load(Ordering::Acquire)))
+        Timestamp::from_micros(self.base() + self.offset.load(Ordering::Acquire))
     }
 
-    /// Moves a standing clock. The system's is not affected.
+    /// A running clock runs on from there.
     pub fn set(&self, now: Timestamp) {
-        if let Some(micros) = &self.0 {
-            micros.store(now.micros(), Ordering::Release);
-        }
+        self.offset.store(now.micros() - self.base(), Ordering::Release);
+    }
+
+    fn base(&self) -> i64 {
+        if self.stands_still { 0 } else { Timestamp::system().micros() }
     }
 }

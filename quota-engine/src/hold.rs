@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::algorithms::{Correction, Reservation};
+use crate::commit::Slot;
 use crate::{
     Algorithm, Counter, CounterId, Entry, MAX_QUANTITY, Name, Part, QuotaKey, Rule, Source, Span, Subject, Timestamp,
     Transaction, Usage,
@@ -120,11 +121,8 @@ impl Receipt {
 }
 
 impl Transaction<'_> {
-    pub(crate) fn admit(&mut self, mut receipt: Receipt, hold: Option<HoldTerms>) -> Receipt {
+    pub(crate) fn admit(&mut self, receipt: Receipt, hold: Option<HoldTerms>) -> Receipt {
         let now = receipt.admitted_at;
-        for debit in &mut receipt.debits {
-            self.charge(debit, now, hold);
-        }
         if hold.is_none_or(|terms| terms.kind != HoldKind::Reserved) {
             self.record(&Entry::Usage { source: receipt.source.clone(), usage: receipt.usage.clone(), replaces: None });
         }
@@ -135,11 +133,11 @@ impl Transaction<'_> {
         receipt
     }
 
-    pub(crate) fn charge(&mut self, debit: &mut Debit, now: Timestamp, hold: Option<HoldTerms>) {
+    pub(crate) fn charge(&mut self, slot: Slot, debit: &mut Debit, now: Timestamp, hold: Option<HoldTerms>) {
         let Debit { rule, amount, .. } = *debit;
         let reserving =
             hold.filter(|terms| rule.counts_slots() || (rule.is_quota() && terms.kind == HoldKind::Reserved));
-        debit.level = self.update(debit, now, |counter, now| {
+        debit.level = self.update_in(slot, debit, now, |counter, now| {
             match reserving.zip(counter.reservations()) {
                 Some((terms, reserved)) => {
                     reserved.add(Reservation { hold: terms.id, amount, expires_at: now + terms.ttl });
@@ -163,6 +161,7 @@ impl Transaction<'_> {
             {
                 return;
             }
+            transaction.make_lasting();
             let reserved = hold.terms.kind == HoldKind::Reserved;
             let billed = !reserved && hold.status == HoldStatus::Open;
             let used = transaction.end(&hold.receipt, reserved.then_some(id), billed, ending);
@@ -260,9 +259,19 @@ impl Transaction<'_> {
         used
     }
 
-    /// Works on a debit's counter, and journals what that does to a quota.
     fn update<T>(&mut self, debit: &Debit, now: Timestamp, work: impl FnOnce(&mut Counter, Timestamp) -> T) -> T {
         let slot = self.open(debit.subject);
+        self.update_in(slot, debit, now, work)
+    }
+
+    /// Works on a debit's counter, and journals what that does to a quota.
+    fn update_in<T>(
+        &mut self,
+        slot: Slot,
+        debit: &Debit,
+        now: Timestamp,
+        work: impl FnOnce(&mut Counter, Timestamp) -> T,
+    ) -> T {
         let state = self.state(slot);
         let now = now.max(state.clock);
         let (result, moved) = state.with_counter(debit.counter, &debit.rule, now, |counter| {

@@ -9,10 +9,13 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{self, Corrupt};
-use crate::{CounterId, Dimensions, Interval, Name, POINTS, Penalty, Span, Subject, Timestamp, Usage};
+use crate::{CounterId, Dimensions, Interval, Name, POINTS, Penalty, Span, Subject, Timestamp, Unavailable, Usage};
 
 /// The ledger's finest step. Every time zone is offset by whole quarter hours.
 pub const QUARTER_HOUR: Span = Span::seconds(900);
+
+/// About ten million calls.
+const MAX_BACKLOG_BYTES: usize = 1 << 30;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Entry {
@@ -90,6 +93,13 @@ impl Totals {
         Ok(totals)
     }
 
+    /// What a ledger that has a writer's pages through `mark` must add from `pages`, and its mark afterwards.
+    /// Storing both in one transaction makes each page count once, whoever offers it and however often.
+    pub fn after(mark: u64, pages: &[Page]) -> Result<(Self, u64), Corrupt> {
+        let new = &pages[pages.partition_point(|page| page.sequence <= mark)..];
+        Ok((Self::of(new)?, new.last().map_or(mark, |page| page.sequence)))
+    }
+
     fn add(&mut self, entry: Entry) {
         match entry {
             Entry::Usage { source, usage, replaces } => {
@@ -137,6 +147,15 @@ impl Backlog {
 
     pub fn bytes(&self) -> usize {
         self.0.lock().1
+    }
+
+    /// Fails once the ledger has been away for so long that memory would not hold more.
+    pub fn check_room(&self) -> Result<(), Unavailable> {
+        if self.bytes() < MAX_BACKLOG_BYTES {
+            Ok(())
+        } else {
+            Err(Unavailable::because("too much usage is waiting for the ledger"))
+        }
     }
 
     pub fn last_sequence(&self) -> Option<u64> {

@@ -36,6 +36,7 @@ mod factor;
 mod hold;
 mod invalid;
 mod journal;
+mod lease;
 mod oversight;
 mod policy;
 mod quantity;

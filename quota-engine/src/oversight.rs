@@ -38,7 +38,7 @@ impl Transaction<'_> {
     /// Explains every limit of the caller, on any route. It spends nothing.
     pub fn explain(&mut self, call: &Call) -> Explanation {
         let now = self.now();
-        let (load_factor, reputation_factor) = (call.load_factor(), self.reputation_factor(call, now));
+        let (load_factor, reputation_factor) = (call.load_factor(), self.reputation_factor(call, None, now));
         let mut limits = Vec::new();
         for limit in call.limits() {
             let mut state = self.state_of(call.subject_of(limit)).clone();
@@ -70,6 +70,7 @@ impl Transaction<'_> {
     /// Gives the caller the whole of one limit again. What was used stays in the ledger.
     pub fn reset(&mut self, call: &Call, limit: &Limit) {
         let slot = self.open(call.subject_of(limit));
+        self.make_lasting();
         let counter = self.state(slot).take_counter(limit.counter);
         if let Some(quota) = counter.as_ref().and_then(Counter::quota) {
             let key = QuotaKey { subject: self.subject(slot), counter: limit.counter, period: quota.period };

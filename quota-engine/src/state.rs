@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::hold::Hold;
-use crate::{Algorithm, Blemish, Conduct, Counter, CounterId, Refill, Rule, Span, Timestamp, codec};
+use crate::lease::{Lease, Loan};
+use crate::{Algorithm, Blemish, Conduct, Counter, CounterId, QuotaKey, Refill, Rule, Span, Timestamp, codec};
 
 /// Leads every encoded state, so that an older release refuses what a newer one wrote.
 const FORMAT: u8 = 1;
@@ -15,15 +16,17 @@ const PHASE_MEMORY: Span = Span::days(1);
 pub struct State {
     /// The latest time that a counter has seen. Time never moves back past it.
     pub(crate) clock: Timestamp,
-    counters: SmallVec<[Tracked; 2]>,
+    pub(crate) counters: SmallVec<[Tracked; 2]>,
     pub(crate) blemish: Option<Blemish>,
     pub(crate) conduct: Option<Box<Conduct>>,
     pub(crate) hold: Option<Box<Hold>>,
     pub(crate) answer: Option<Box<Answer>>,
+    pub(crate) loans: Vec<Loan>,
+    pub(crate) lease: Option<Box<Lease>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-struct Tracked {
+pub(crate) struct Tracked {
     id: CounterId,
     /// From here on the counter says no more than a new one.
     expires_at: Timestamp,
@@ -71,6 +74,16 @@ impl State {
         Some(self.counters.remove(index).counter)
     }
 
+    /// What this state, shared or a lease, holds of a quota's use in one period.
+    pub(crate) fn quota_use(&self, key: &QuotaKey) -> u64 {
+        if let Some(lease) = &self.lease {
+            return if key.period.contains(lease.granted_at) { lease.spent(key.counter) } else { 0 };
+        }
+        let quota =
+            self.counters.iter().find(|tracked| tracked.id == key.counter).and_then(|tracked| tracked.counter.quota());
+        quota.filter(|quota| quota.period.start == key.period.start).map_or(0, |quota| quota.used)
+    }
+
     pub(crate) fn put_counter(&mut self, id: CounterId, counter: Counter, expires_at: Timestamp) {
         self.counters.push(Tracked { id, expires_at, counter });
     }
@@ -82,6 +95,8 @@ impl State {
             self.conduct.as_ref().map(|conduct| conduct.expires_at()),
             self.hold.as_ref().map(|hold| hold.forgotten_at()),
             self.answer.as_ref().map(|answer| answer.expires_at),
+            self.loans.iter().map(|loan| loan.moot_at).max(),
+            self.lease.as_ref().map(|lease| lease.loan.moot_at),
         ];
         let counters = self.counters.iter().map(|tracked| tracked.expires_at);
         counters.chain(parts.into_iter().flatten()).max().unwrap_or_default()

@@ -11,6 +11,8 @@ pub struct Subject {
     /// Zero for what no tenant owns: the product itself and anonymous addresses.
     pub tenant: i64,
     pub part: Part,
+    /// Non-zero for a node's lease on the subject.
+    pub holder: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -30,7 +32,7 @@ pub enum Part {
 
 impl Subject {
     pub const fn new(product: i64, tenant: i64, part: Part) -> Self {
-        Self { product, tenant, part }
+        Self { product, tenant, part, holder: 0 }
     }
 
     /// Subjects whose number follows traffic. Memory only caches them; the store is asked on a miss.

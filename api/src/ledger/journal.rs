@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use quota_engine::store::{Group, Store, Stored, Swap, applied, applied_entries};
+use quota_engine::store::{Commit, Group, Store, Stored, Swap, applied, applied_entries};
 use quota_engine::{Page, Subject, Table, Timestamp, Unavailable, codec};
 use sea_orm::sea_query::{Expr, ExprTrait};
 use sea_orm::{
@@ -244,7 +244,7 @@ impl JournalStore {
 }
 
 impl Store for JournalStore {
-    async fn commit(&mut self, sequence: u64, groups: &[Group]) -> Result<Vec<Swap>, Unavailable> {
+    async fn commit(&mut self, Commit { sequence, groups, .. }: Commit<'_>) -> Result<Vec<Swap>, Unavailable> {
         if !self.sole_node.is_certain() {
             return Err(Unavailable::because("PostgreSQL cannot confirm that this is the only node"));
         }

@@ -84,6 +84,17 @@ impl Rule {
         self.is_quota() || self.counts_slots()
     }
 
+    /// One node's part of the rule, with room for a call that fits the whole. A quota cannot be shared out, and only counts.
+    pub(crate) fn share(mut self, nodes: u32, call: u64) -> Self {
+        if let Algorithm::Quota { overage, .. } = &mut self.algorithm {
+            *overage = true;
+            return self;
+        }
+        let room = if self.algorithm == Algorithm::LeakyBucket { 1 } else { call.min(self.capacity) };
+        let part = |amount: u64| amount.div_ceil(nodes.max(1).into());
+        Self { limit: part(self.limit), capacity: part(self.capacity).max(room), ..self }
+    }
+
     /// The largest single call that can ever pass.
     pub fn largest_call(&self) -> u64 {
         match self.algorithm {
@@ -227,6 +238,16 @@ impl Counter {
             _ => Reservations::default(),
         };
         Self(Kind::Quota(Quota { period, used, reserved }))
+    }
+
+    /// When a share of the capacity that is set aside now stops meaning anything. `None` if none can be.
+    pub(crate) fn lendable_until(&self, rule: &Rule) -> Option<Timestamp> {
+        match (&self.0, rule.algorithm) {
+            (Kind::Bucket(_), Algorithm::TokenBucket { .. }) => Some(Timestamp::NEVER),
+            (Kind::FixedWindow(window), _) if window.used > 0 => Some(window.span.end),
+            (Kind::Quota(quota), _) => Some(quota.period.end),
+            _ => None,
+        }
     }
 
     fn at_most(&self, level: u64, rule: &Rule, now: Timestamp) -> Timestamp {

@@ -17,17 +17,18 @@ use self::transaction::Fate;
 pub(crate) use self::transaction::Slot;
 pub use self::transaction::Transaction;
 use crate::codec::Corrupt;
-use crate::store::{Group, Store, Swap, Unavailable, applied_entries};
+use crate::store::{Commit, Store, Swap, Unavailable, applied_entries};
 use crate::{Backlog, Call, Clock, MemoryStore, Page, Verdict};
 
 /// Past this many waiting operations, a prompt refusal serves callers better than a long wait.
 const MAX_QUEUED: usize = 100_000;
 /// Bounds the time that one commit keeps the others waiting.
 const MAX_BATCH: usize = 2048;
-/// About ten million calls. The backlog only grows this far while the ledger is away.
-const MAX_BACKLOG_BYTES: usize = 1 << 30;
-/// Each conflict loads a state that the operation lacked, and no operation needs nearly this many rounds.
-const MAX_ATTEMPTS: u32 = 16;
+/// A node that loses a race claims the next turn, so operations go through within a few attempts.
+/// The rest, with their pauses, outlast the turns of nodes that died.
+const MAX_ATTEMPTS: u32 = 1000;
+const ATTEMPTS_WITHOUT_PAUSE: u32 = 6;
+const PAUSE: Duration = Duration::from_millis(1);
 const SWEEP_EVERY: Duration = Duration::from_millis(100);
 
 /// A handle to the task that owns the limit state. The task ends when the last clone is dropped.
@@ -41,6 +42,8 @@ pub struct Limiter {
 struct Health {
     failing: AtomicBool,
     addresses: AtomicUsize,
+    conflicts: AtomicUsize,
+    leases: AtomicUsize,
 }
 
 /// Where a limiter starts from.
@@ -92,6 +95,15 @@ impl Limiter {
     /// Whether the last write succeeded.
     pub fn is_healthy(&self) -> bool {
         !self.health.failing.load(Ordering::Relaxed) && !self.queue.is_closed()
+    }
+
+    /// How often a group of operations has had to run again.
+    pub fn conflicts(&self) -> usize {
+        self.health.conflicts.load(Ordering::Relaxed)
+    }
+
+    pub fn leases_taken(&self) -> usize {
+        self.health.leases.load(Ordering::Relaxed)
     }
 
     pub fn tracked_addresses(&self) -> usize {
@@ -148,11 +160,14 @@ impl<S: Store> Committer<S> {
     /// Commits the jobs, again and again for those that conflict, and answers every one.
     async fn complete(&mut self, jobs: &mut Vec<Box<dyn Job>>) {
         let mut failure = Unavailable::because("the limit state keeps changing");
-        for _ in 0..MAX_ATTEMPTS {
+        for attempt in 0..MAX_ATTEMPTS {
             if jobs.is_empty() {
                 break;
             }
-            if let Err(error) = self.attempt(jobs).await {
+            if attempt >= ATTEMPTS_WITHOUT_PAUSE {
+                tokio::time::sleep(PAUSE).await;
+            }
+            if let Err(error) = self.attempt(jobs, attempt).await {
                 failure = error;
                 break;
             }
@@ -162,8 +177,10 @@ impl<S: Store> Committer<S> {
     }
 
     /// Answers the jobs that went through, and leaves the others.
-    async fn attempt(&mut self, jobs: &mut Vec<Box<dyn Job>>) -> Result<(), Unavailable> {
-        let mut transaction = Transaction::new(&self.at.table, self.at.clock.now(), jobs.len());
+    async fn attempt(&mut self, jobs: &mut Vec<Box<dyn Job>>, attempt: u32) -> Result<(), Unavailable> {
+        let now = self.at.clock.now();
+        // One conflict only means that another node had the subject last. Two mean a race.
+        let mut transaction = Transaction::new(&self.at.table, now, jobs.len(), self.store.holder(), attempt >= 2);
         for job in jobs.iter_mut() {
             transaction.begin_operation();
             // One operation's bug must not stop every tenant's calls. What it touched is discarded.
@@ -172,7 +189,7 @@ impl<S: Store> Committer<S> {
             }
         }
         let (groups, fates) = transaction.finish();
-        let swaps = self.write(&groups).await?;
+        let swaps = self.write(Commit { sequence: self.at.sequence + 1, attempt, now, groups: &groups }).await?;
 
         for (job, fate) in std::mem::take(jobs).into_iter().zip(fates) {
             match fate {
@@ -184,6 +201,7 @@ impl<S: Store> Committer<S> {
         for (group, swap) in groups.into_iter().zip(swaps) {
             match swap {
                 Swap::Applied => {
+                    self.health.leases.fetch_add(group.leases_taken, Ordering::Relaxed);
                     for access in group.accesses {
                         if let Some(state) = access.write.or(access.presumed_absent.then_some(None)) {
                             self.at.table.set(access.subject, state);
@@ -191,31 +209,30 @@ impl<S: Store> Committer<S> {
                     }
                 }
                 Swap::Conflict(found) => {
-                    found.into_iter().for_each(|(subject, state)| self.at.table.set(subject, Some(state)));
+                    self.health.conflicts.fetch_add(1, Ordering::Relaxed);
+                    found.into_iter().for_each(|(subject, state)| self.at.table.set(subject, state));
                 }
             }
         }
         Ok(())
     }
 
-    async fn write(&mut self, groups: &[Group]) -> Result<Vec<Swap>, Unavailable> {
-        let sequence = self.at.sequence + 1;
-        let result = match &self.at.backlog {
-            Some(backlog) if backlog.bytes() > MAX_BACKLOG_BYTES => {
-                Err(Unavailable::because("too much usage is waiting for the ledger"))
-            }
-            _ => self.store.commit(sequence, groups).await,
+    async fn write(&mut self, commit: Commit<'_>) -> Result<Vec<Swap>, Unavailable> {
+        let sequence = commit.sequence;
+        let result = match self.at.backlog.as_deref().map(Backlog::check_room) {
+            Some(Err(full)) => Err(full),
+            _ => self.store.commit(commit).await,
         };
         let was_failing = self.health.failing.swap(result.is_err(), Ordering::Relaxed);
         match &result {
-            Err(error) if !was_failing => tracing::error!(%error, "the limit store takes no writes; calls get 503"),
+            Err(error) if !was_failing => tracing::error!(%error, "the limit store takes no writes"),
             Ok(_) if was_failing => tracing::info!("the limit store takes writes again"),
             _ => {}
         }
         let swaps = result?;
         self.at.sequence = sequence;
         if let Some(backlog) = &self.at.backlog {
-            let entries = applied_entries(groups, &swaps);
+            let entries = applied_entries(commit.groups, &swaps);
             if !entries.is_empty() {
                 backlog.push(Page { sequence, entries: entries.into() });
             }

@@ -26,6 +26,8 @@ struct Operation {
     joined: usize,
     entries: Range<usize>,
     spoilt: bool,
+    lasting: bool,
+    leases_taken: usize,
 }
 
 /// What becomes of an operation.
@@ -48,10 +50,18 @@ pub struct Transaction<'t> {
     operations: Vec<Operation>,
     entries: Vec<u8>,
     address_room: usize,
+    holder: Option<u64>,
+    contended: bool,
 }
 
 impl<'t> Transaction<'t> {
-    pub(super) fn new(table: &'t Table, now: Timestamp, operations: usize) -> Self {
+    pub(super) fn new(
+        table: &'t Table,
+        now: Timestamp,
+        operations: usize,
+        holder: Option<u64>,
+        contended: bool,
+    ) -> Self {
         Self {
             now,
             table,
@@ -60,6 +70,8 @@ impl<'t> Transaction<'t> {
             operations: Vec::with_capacity(operations),
             entries: Vec::with_capacity(operations * 128),
             address_room: table.address_room(),
+            holder,
+            contended,
         }
     }
 
@@ -69,17 +81,55 @@ impl<'t> Transaction<'t> {
 
     pub(super) fn begin_operation(&mut self) {
         let start = self.entries.len();
-        self.operations.push(Operation { joined: self.operations.len(), entries: start..start, spoilt: false });
+        self.operations.push(Operation {
+            joined: self.operations.len(),
+            entries: start..start,
+            spoilt: false,
+            lasting: false,
+            leases_taken: 0,
+        });
     }
 
     pub(super) fn spoil_operation(&mut self) {
-        if let Some(operation) = self.operations.last_mut() {
-            operation.spoilt = true;
-        }
+        self.current().spoilt = true;
+    }
+
+    /// Marks an operation that a retry would find done, so that its entries count whatever its caller is told.
+    pub(crate) fn make_lasting(&mut self) {
+        self.current().lasting = true;
+    }
+
+    pub(crate) fn note_lease(&mut self) {
+        self.current().leases_taken += 1;
+    }
+
+    fn current(&mut self) -> &mut Operation {
+        self.operations.last_mut().expect("an operation has begun")
+    }
+
+    /// The name under which this node takes leases, if it shares its store.
+    pub(crate) fn holder(&self) -> Option<u64> {
+        self.holder
+    }
+
+    pub(crate) fn is_contended(&self) -> bool {
+        self.contended
+    }
+
+    /// Whether this node has seen a state for the subject.
+    pub(crate) fn knows(&self, subject: &Subject) -> bool {
+        self.slots.contains_key(subject) || self.table.get(subject).is_some()
+    }
+
+    /// Opens a subject's whole state, taking back any leases on it.
+    pub(crate) fn open(&mut self, subject: Subject) -> Slot {
+        let slot = self.open_as_is(subject);
+        self.recall(slot, |_| true);
+        slot
     }
 
     /// Opens a subject's state, or the overflow bucket for an address that the table has no room for.
-    pub(crate) fn open(&mut self, subject: Subject) -> Slot {
+    pub(crate) fn open_as_is(&mut self, subject: Subject) -> Slot {
         let operation = self.operations.len() - 1;
         if let Some(&slot) = self.slots.get(&subject) {
             let earlier = std::mem::replace(&mut self.opened[slot.0].operation, operation);
@@ -91,7 +141,7 @@ impl<'t> Transaction<'t> {
         let before = self.table.get(&subject);
         if before.is_none() && matches!(subject.part, Part::Address(_)) {
             if self.address_room == 0 {
-                return self.open(Subject { part: Part::Overflow, ..subject });
+                return self.open_as_is(Subject { part: Part::Overflow, ..subject });
             }
             self.address_room -= 1;
         }
@@ -113,15 +163,14 @@ impl<'t> Transaction<'t> {
         self.state(slot)
     }
 
+    /// For a lease, the subject that it is on.
     pub(crate) fn subject(&self, slot: Slot) -> Subject {
-        self.opened[slot.0].subject
+        Subject { holder: 0, ..self.opened[slot.0].subject }
     }
 
     pub(crate) fn record(&mut self, entry: &Entry) {
         codec::append(entry, &mut self.entries);
-        if let Some(operation) = self.operations.last_mut() {
-            operation.entries.end = self.entries.len();
-        }
+        self.current().entries.end = self.entries.len();
     }
 
     fn root(&mut self, mut operation: usize) -> usize {
@@ -154,7 +203,11 @@ impl<'t> Transaction<'t> {
                 })
             };
             if let Some(group) = group {
-                groups[group].entries.extend_from_slice(&self.entries[self.operations[index].entries.clone()]);
+                let (group, operation) = (&mut groups[group], &self.operations[index]);
+                let entries = &self.entries[operation.entries.clone()];
+                group.entries.extend_from_slice(entries);
+                group.lasting.extend_from_slice(if operation.lasting { entries } else { &[] });
+                group.leases_taken += operation.leases_taken;
             }
             group_of.push(group);
         }
@@ -185,6 +238,7 @@ impl Opened<'_> {
         Access {
             subject: self.subject,
             presumed_absent: self.before.is_none() && self.subject.is_paged(),
+            expected: self.before.and_then(Option::as_ref).map(|stored| stored.bytes.clone()),
             write: (after != before).then(|| after.map(|bytes| Stored { bytes: bytes.into(), expires_at })),
         }
     }

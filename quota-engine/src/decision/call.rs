@@ -26,6 +26,8 @@ pub struct Call {
     /// A random number, which picks the calls to shed.
     pub lot: u32,
     pub hold: Option<HoldTerms>,
+    /// The shared store is away, and this node enforces its share of each limit among so many nodes.
+    pub share_of: Option<u32>,
 }
 
 impl Call {
@@ -44,6 +46,7 @@ impl Call {
             load: None,
             lot: 0,
             hold: None,
+            share_of: None,
         }
     }
 

@@ -22,9 +22,9 @@ impl Transaction<'_> {
     }
 
     pub(super) fn discipline(&mut self, call: &Call, verdict: &mut Verdict) {
-        let Some(rules) = &call.policy.penalties else { return };
+        let Some(rules) = call.policy.penalties.as_ref().filter(|_| call.share_of.is_none()) else { return };
         let now = verdict.decided_at;
-        let slot = self.open(call.principal());
+        let slot = self.open_as_is(call.principal());
         let subject = self.subject(slot);
         // Strangers share the overflow bucket, and must not be punished for one another.
         if subject.part == Part::Overflow {
@@ -54,6 +54,7 @@ impl Transaction<'_> {
             };
             let record = PenaltyRecord { subject, penalty, began_at: now, strikes, caller: caller.unwrap_or_default() };
             self.record(&Entry::Penalty(record));
+            self.make_lasting();
         }
         if let Some(reputation) = &call.policy.reputation {
             let home = self.state_of(call.home());

@@ -54,6 +54,7 @@ impl Transaction<'_> {
         }
         let verdict = decide(self);
         if verdict.is_allowed() {
+            self.make_lasting();
             let answer =
                 Answer { fingerprint: attempt.fingerprint, verdict: verdict.clone(), expires_at: now + MEMORY };
             self.state(slot).answer = Some(Box::new(answer));

@@ -13,7 +13,8 @@ pub(crate) use self::verdict::until;
 pub use self::verdict::{Code, Role, Shortfall, Standing, Verdict};
 use crate::commit::Slot;
 use crate::hold::{Debit, Receipt};
-use crate::{Algorithm, Counter, Entry, Factor, HoldKind, Limit, Rule, Scope, Span, Timestamp, Transaction};
+use crate::lease::Seat;
+use crate::{Algorithm, Counter, Entry, Factor, HoldKind, Limit, Rule, Scope, Span, Subject, Timestamp, Transaction};
 
 /// A shed call has no limit to wait for. Load is measured several times within this.
 const SHED_WAIT: Span = Span::seconds(1);
@@ -29,16 +30,34 @@ struct Claim<'c> {
     shortfall: Option<Shortfall>,
 }
 
+impl Claim<'_> {
+    /// A shadow rate limit spends nothing on a call that it would have refused. A quota counts all that was used.
+    fn is_charged(&self) -> bool {
+        self.shortfall.is_none() || self.rule.is_quota()
+    }
+}
+
 impl Transaction<'_> {
     /// Decides `call`. If it is allowed it is charged and recorded, and the receipt can correct it later.
     pub fn decide(&mut self, call: &Call) -> (Verdict, Option<Receipt>) {
         let applicable = call.limits().filter(|limit| limit.applies_to(&call.route, &call.dimensions));
-        let seats: SmallVec<[_; 4]> = applicable.map(|limit| (&**limit, self.open(call.subject_of(limit)))).collect();
-        let now = seats.iter().fold(self.now(), |now, &(_, slot)| now.max(self.state(slot).clock));
-        let reputation = self.reputation_factor(call, now);
+        let limits: SmallVec<[_; 4]> = applicable.map(|limit| (&**limit, call.subject_of(limit))).collect();
+        if call.share_of.is_some() && limits.iter().any(|(limit, _)| limit.needs_store()) {
+            return (Verdict::bare(Code::StoreUnavailable, self.now()), None);
+        }
+        let seats = self.seats(call, &limits);
+        let seat_of = |subject| seats.iter().find(|seat| seat.subject == subject).map(|seat| seat.slot);
+        let now = seats.iter().fold(self.now(), |now, seat| now.max(self.state(seat.slot).clock));
+        let reputation = self.reputation_factor(call, seat_of(call.home()), now);
         let mut claims: SmallVec<[Claim; 4]> = SmallVec::new();
-        for (limit, slot) in seats {
-            claims.push(self.judge(call, limit, slot, reputation, now));
+        while let Some(&(limit, subject)) = limits.get(claims.len()) {
+            let claim = self.judge(call, limit, seat_of(subject).expect("each subject has a seat"), reputation, now);
+            if self.needs_what_is_lent(&claim, now) {
+                self.recall(claim.slot, |_| true);
+                claims.clear();
+            } else {
+                claims.push(claim);
+            }
         }
 
         let mut verdict = verdict_of(&claims, now);
@@ -52,7 +71,14 @@ impl Transaction<'_> {
             if claims.iter().any(|claim| claim.shortfall.is_some()) {
                 self.record(&Entry::Refusal { source: source.clone(), shadow: true });
             }
-            let debits = debits_of(&claims, |slot| self.subject(slot));
+            let debits = self.charge_all(&claims, call, now);
+            for &seat in seats.iter().filter(|_| self.holder().is_some()).collect::<SmallVec<[_; 2]>>() {
+                let on_seat = claims.iter().filter(|claim| claim.slot == seat.slot && claim.is_charged());
+                let charged = |counter| {
+                    on_seat.clone().find(|claim| claim.limit.counter == counter).map_or(0, |claim| claim.amount)
+                };
+                self.tend_lease(call, seat, charged, reputation, now);
+            }
             let receipt =
                 self.admit(Receipt { source, admitted_at: now, usage: call.usage.clone(), debits }, call.hold);
             verdict.hold = call.hold.map(|terms| terms.id);
@@ -62,7 +88,11 @@ impl Transaction<'_> {
             self.record(&Entry::Refusal { source, shadow: false });
             None
         };
-        for claim in claims.iter().filter(|claim| claim.rule.algorithm != Algorithm::Bandwidth) {
+        // A node on its own does not know where a quota stands.
+        let shown = |claim: &&Claim| {
+            claim.rule.algorithm != Algorithm::Bandwidth && !(claim.rule.is_quota() && call.share_of.is_some())
+        };
+        for claim in claims.iter().filter(shown) {
             let state = self.state(claim.slot);
             verdict.limits.push(state.with_counter(claim.limit.counter, &claim.rule, now, |c| standing(claim, c, now)));
         }
@@ -78,17 +108,62 @@ impl Transaction<'_> {
             let now = self.now().max(self.state(slot).clock);
             let claim = self.judge(call, limit, slot, Factor::ONE, now);
             if claim.shortfall.is_none() {
-                let mut debit = debit_of(&claim, self.subject(slot));
-                self.charge(&mut debit, now, None);
+                self.charge_all(&[claim], call, now);
             }
         }
     }
 
-    pub(crate) fn reputation_factor(&mut self, call: &Call, now: Timestamp) -> Factor {
+    /// `home` is the tenant's or the address's state, if it is open already.
+    pub(crate) fn reputation_factor(&mut self, call: &Call, home: Option<Slot>, now: Timestamp) -> Factor {
         call.policy.reputation.as_ref().map_or(Factor::ONE, |reputation| {
             let age = if call.account.tenant == 0 { Span::ZERO } else { now - call.account.created_at };
-            reputation.factor(age, self.state_of(call.home()).blemish, now)
+            let home = home.unwrap_or_else(|| self.open_as_is(call.home()));
+            reputation.factor(age, self.state(home).blemish, now)
         })
+    }
+
+    fn seats(&mut self, call: &Call, limits: &[(&Limit, Subject)]) -> SmallVec<[Seat; 2]> {
+        let mut seats: SmallVec<[Seat; 2]> = SmallVec::new();
+        for &(_, subject) in limits {
+            if seats.iter().all(|seat| seat.subject != subject) {
+                let on_subject: SmallVec<[_; 4]> =
+                    limits.iter().filter(|other| other.1 == subject).map(|other| other.0).collect();
+                seats.push(self.seat(call, subject, &on_subject));
+            }
+        }
+        seats
+    }
+
+    /// Whether the claim's answer depends on how much other nodes have spent of their leases.
+    fn needs_what_is_lent(&mut self, claim: &Claim, now: Timestamp) -> bool {
+        let (state, Claim { limit, rule, need, .. }) = (self.state(claim.slot), claim);
+        let lent = state.lent(limit.counter);
+        lent > 0
+            && state.with_counter(limit.counter, rule, now, |counter| {
+                counter.fits_at(lent.saturating_add(*need), rule, now) > now
+            })
+    }
+
+    fn charge_all(&mut self, claims: &[Claim], call: &Call, now: Timestamp) -> Vec<Debit> {
+        let mut debits: Vec<Debit> = Vec::with_capacity(claims.len());
+        for &Claim { limit, slot, rule, amount, .. } in claims.iter().filter(|claim| claim.is_charged()) {
+            let (subject, counter) = (self.subject(slot), limit.counter);
+            // Two quotas over the same use, such as a soft and a hard one, share a counter.
+            if !debits.iter().any(|debit| debit.counter == counter && debit.subject == subject) {
+                let mut debit = Debit {
+                    subject,
+                    counter,
+                    meter: limit.meter().into(),
+                    rule,
+                    amount,
+                    level: 0,
+                    shadow: limit.is_shadow(),
+                };
+                self.charge(slot, &mut debit, now, call.hold);
+                debits.push(debit);
+            }
+        }
+        debits
     }
 
     fn judge<'c>(
@@ -107,6 +182,7 @@ impl Transaction<'_> {
         };
         // A call that will learn its amount only afterwards needs the limit not to be used up.
         let need = amount.unwrap_or(1);
+        let written = call.share_of.map_or(written, |nodes| written.share(nodes, need));
         let rule = limit.scale(written, call.load_factor(), reputation, need);
         let (delay, shortfall) = self.state(slot).with_counter(limit.counter, &rule, now, |counter| {
             if need > written.largest_call() {
@@ -146,32 +222,6 @@ fn verdict_of(claims: &[Claim], now: Timestamp) -> Verdict {
         status: own_status.unwrap_or(first.code.status()),
         retry_after: violated.map(|(_, shortfall)| shortfall.wait).try_fold(Span::ZERO, |a, b| Some(a.max(b?))),
         ..Verdict::bare(first.code, now)
-    }
-}
-
-fn debits_of(claims: &[Claim], subject: impl Fn(Slot) -> crate::Subject) -> Vec<Debit> {
-    let mut debits: Vec<Debit> = Vec::with_capacity(claims.len());
-    // A shadow rate limit spends nothing on a call that it would have refused. A quota counts all that was used.
-    for claim in claims.iter().filter(|claim| claim.shortfall.is_none() || claim.rule.is_quota()) {
-        let subject = subject(claim.slot);
-        // Two quotas over the same use, such as a soft and a hard one, share a counter.
-        if !debits.iter().any(|debit| debit.counter == claim.limit.counter && debit.subject == subject) {
-            debits.push(debit_of(claim, subject));
-        }
-    }
-    debits
-}
-
-fn debit_of(claim: &Claim, subject: crate::Subject) -> Debit {
-    let (limit, rule, amount) = (claim.limit, claim.rule, claim.amount);
-    Debit {
-        subject,
-        counter: limit.counter,
-        meter: limit.meter().into(),
-        rule,
-        amount,
-        level: 0,
-        shadow: limit.is_shadow(),
     }
 }
 

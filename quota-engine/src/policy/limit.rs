@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Account, AlgorithmName, LimitSpec, Mode, Override, Scope};
+use super::{Account, AlgorithmName, LimitSpec, Mode, OnStoreFailure, Override, Scope};
 use crate::{Algorithm, Dimensions, Factor, Invalid, MAX_QUANTITY, POINTS, Rule, Timestamp, codec};
 
 /// Each limit is checked on every call, and named in its headers.
@@ -77,6 +77,12 @@ impl Limit {
     pub fn applies_to(&self, route: &str, dimensions: &Dimensions) -> bool {
         self.spec.routes.as_ref().is_none_or(|routes| routes.iter().any(|name| name == route))
             && self.spec.dimensions.iter().all(|(name, value)| dimensions.get(name) == Some(value))
+    }
+
+    /// Whether calls that meet this limit are refused while the shared store is away.
+    pub(crate) fn needs_store(&self) -> bool {
+        let hard_quota = self.rule.is_quota() && !self.rule.allows_overage();
+        !self.is_shadow() && self.spec.on_store_failure.map_or(hard_quota, |choice| choice == OnStoreFailure::Deny)
     }
 
     pub(crate) fn override_in(&self, account: &Account) -> Option<Override> {

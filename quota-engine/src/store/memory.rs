@@ -1,6 +1,6 @@
 use foldhash::HashMap;
 
-use super::{Group, Store, Stored, Swap, Unavailable, applied};
+use super::{Commit, Group, Store, Stored, Swap, Unavailable, applied};
 use crate::{Clock, Subject};
 
 /// A store that lasts as long as the process: for limiting in process, and for tests.
@@ -18,7 +18,7 @@ impl MemoryStore {
 }
 
 impl Store for MemoryStore {
-    async fn commit(&mut self, _: u64, groups: &[Group]) -> Result<Vec<Swap>, Unavailable> {
+    async fn commit(&mut self, Commit { groups, .. }: Commit<'_>) -> Result<Vec<Swap>, Unavailable> {
         let swaps: Vec<_> =
             groups.iter().map(|group| group.verify(|subject| self.paged.get(subject).cloned())).collect();
         for (subject, state) in applied(groups, &swaps).flat_map(Group::writes).filter(|write| write.0.is_paged()) {

@@ -1,6 +1,7 @@
 //! Where states and journal entries are kept. A store sees only opaque bytes.
 
 mod memory;
+mod shared;
 
 use std::sync::Arc;
 
@@ -8,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 pub use self::memory::MemoryStore;
-use crate::{Subject, Timestamp};
+pub use self::shared::{Exchange, Gate, Remote, Reply, SharedStore};
+use crate::codec::Corrupt;
+use crate::{QuotaKey, State, Subject, Timestamp};
 
 /// An encoded state.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,12 +21,30 @@ pub struct Stored {
     pub expires_at: Timestamp,
 }
 
+impl Stored {
+    /// For a store that keeps only the bytes. Bytes that cannot be read expire at once, so they are fetched again.
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        Self {
+            bytes: bytes.into(),
+            expires_at: State::decode(bytes).map(|state| state.expires_at()).unwrap_or_default(),
+        }
+    }
+
+    /// This state's part of a quota's use, and the holders of the leases whose states have the rest.
+    pub fn quota_use(&self, key: &QuotaKey) -> Result<(u64, Vec<u64>), Corrupt> {
+        let state = State::decode(&self.bytes)?;
+        Ok((state.quota_use(key), state.loans.iter().map(|loan| loan.holder).collect()))
+    }
+}
+
 /// One subject that some operations read, and perhaps changed.
 #[derive(Debug)]
 pub struct Access {
     pub subject: Subject,
     /// Memory did not have this paged subject, so the operations took it to have no state. The store must check.
     pub presumed_absent: bool,
+    /// The bytes that the operations saw. A shared store must check them.
+    pub expected: Option<Arc<[u8]>>,
     /// The new state if it changed, `Some(None)` to delete it.
     pub write: Option<Option<Stored>>,
 }
@@ -34,14 +55,17 @@ pub struct Group {
     pub accesses: SmallVec<[Access; 2]>,
     /// Encoded journal entries.
     pub entries: Vec<u8>,
+    /// Those of them that stand even if the callers are told that the commit failed, because a retry finds them done.
+    pub lasting: Vec<u8>,
+    pub(crate) leases_taken: usize,
 }
 
 /// What became of a group.
 #[derive(Debug)]
 pub enum Swap {
     Applied,
-    /// Nothing was written, because these subjects have a state that the operations did not see.
-    Conflict(Vec<(Subject, Stored)>),
+    /// Nothing was written, because these subjects are not as the operations saw them, or it is another node's turn.
+    Conflict(Vec<(Subject, Option<Stored>)>),
 }
 
 /// The store did not take the commit, so none of its operations happened.
@@ -55,16 +79,24 @@ impl Unavailable {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct Commit<'a> {
+    /// Rises with each commit that succeeds. After a failure it is used again, and replaces whatever that left.
+    pub sequence: u64,
+    /// How often these operations have conflicted.
+    pub attempt: u32,
+    pub now: Timestamp,
+    pub groups: &'a [Group],
+}
+
 pub trait Store: Send + 'static {
     /// Durably writes the states and entries of each group that does not conflict, and says which did.
-    ///
-    /// `sequence` rises with each commit that succeeds. After a failure it is used again, and replaces
-    /// whatever the failed commit may have left.
-    fn commit(
-        &mut self,
-        sequence: u64,
-        groups: &[Group],
-    ) -> impl Future<Output = Result<Vec<Swap>, Unavailable>> + Send;
+    fn commit(&mut self, commit: Commit) -> impl Future<Output = Result<Vec<Swap>, Unavailable>> + Send;
+
+    /// If other nodes share the store, the name under which this one takes leases.
+    fn holder(&self) -> Option<u64> {
+        None
+    }
 }
 
 /// The entries of the groups that were applied, one after another.
@@ -80,7 +112,8 @@ impl Group {
     /// Checks the group's presumptions against the paged states that a store has.
     pub fn verify(&self, stored: impl Fn(&Subject) -> Option<Stored>) -> Swap {
         let presumed = self.accesses.iter().filter(|access| access.presumed_absent);
-        let found: Vec<_> = presumed.filter_map(|access| Some((access.subject, stored(&access.subject)?))).collect();
+        let found: Vec<_> =
+            presumed.filter_map(|access| Some((access.subject, Some(stored(&access.subject)?)))).collect();
         if found.is_empty() { Swap::Applied } else { Swap::Conflict(found) }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use quota_engine::store::{Group, Store, Stored, Swap};
+use quota_engine::store::{Commit, Store, Stored, Swap};
 
 use crate::harness::*;
 
@@ -13,11 +13,11 @@ struct Flaky {
 }
 
 impl Store for Flaky {
-    async fn commit(&mut self, sequence: u64, groups: &[Group]) -> Result<Vec<Swap>, Unavailable> {
+    async fn commit(&mut self, commit: Commit<'_>) -> Result<Vec<Swap>, Unavailable> {
         if self.down.load(Ordering::Relaxed) {
             return Err(Unavailable::because("the disk is full"));
         }
-        self.store.commit(sequence, groups).await
+        self.store.commit(commit).await
     }
 }
 
