@@ -97,23 +97,26 @@ impl Catalog {
         let catalog = Self::load(&tx.db, product).await?;
         check_count("plans", catalog.plans.len(), MAX_PLANS)?;
         check_count("meters", catalog.meters.len() - meters::BUILT_IN.len(), MAX_METERS)?;
-        catalog.check_references(&catalog.settings.limits)?;
-        for (index, limit) in catalog.settings.limits.iter().enumerate() {
-            let exists = |tier: &&Name| catalog.plans.values().any(|plan| plan.plan.spec.tier.as_ref() == Some(tier));
-            if let Some(tier) = limit.tiers.iter().flatten().find(|tier| !exists(tier)) {
-                return Err(Problem::invalid(
-                    format!("limits[{index}].tiers"),
-                    format!("no plan has the tier `{tier}`"),
-                ));
-            }
-        }
-        catalog.open_plan("anonymous_plan", &catalog.settings.anonymous_plan)?;
+        let unsettled = |error| Problem::conflict(format!("this would break the product's settings: {error}"));
+        catalog.check_settings(&catalog.settings).map_err(unsettled)?;
         for (id, plan) in &catalog.plans {
             let still_needed = |error| Problem::conflict(format!("this would break the plan `{id}`: {error}"));
             catalog.check_references(&plan.plan.spec.limits).map_err(still_needed)?;
         }
         tx.changed(Change::Product(product));
         Ok(())
+    }
+
+    /// Checks that all that `settings` name exists.
+    pub(super) fn check_settings(&self, settings: &Settings) -> Result<(), Invalid> {
+        self.check_references(&settings.limits)?;
+        for (index, limit) in settings.limits.iter().enumerate() {
+            let exists = |tier: &&Name| self.plans.values().any(|plan| plan.plan.spec.tier.as_ref() == Some(tier));
+            if let Some(tier) = limit.tiers.iter().flatten().find(|tier| !exists(tier)) {
+                return Err(Invalid::new(format!("limits[{index}].tiers"), format!("no plan has the tier `{tier}`")));
+            }
+        }
+        self.open_plan("anonymous_plan", &settings.anonymous_plan).map(drop)
     }
 
     /// A misspelt route, meter or dimension would make a limit that never applies.

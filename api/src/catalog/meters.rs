@@ -93,7 +93,11 @@ pub async fn put_meter(write: Write, id: Path<String>) -> Result<HttpResponse> {
     spec.event_type.iter().try_for_each(|text| check_text("event_type", text, 255))?;
     spec.value.iter().try_for_each(|text| check_text("value", text, 255))?;
     check_count("dimensions", spec.dimensions.len(), 8)?;
-    spec.dimensions.iter().try_for_each(|name| check_name("dimensions", name))?;
+    for name in &spec.dimensions {
+        check_name("dimensions", name)?;
+        let reason = format_args!("`{name}` has its own meaning in a report's `group_by`");
+        Invalid::unless(!matches!(name.as_str(), "tenant" | "route" | "key"), "dimensions", reason)?;
+    }
     let save = async |tx: &Tx| {
         let created = find(&tx.db, tx.product, &id).await?.is_none();
         let row = row::Model { product_id: tx.product, slug: id.clone(), spec: db::to_json(&spec) };

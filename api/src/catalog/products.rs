@@ -140,6 +140,7 @@ pub async fn update_leave(tx: &Tx, vetted: Leave) -> Result<()> {
 
 async fn save_settings(tx: &Tx, mut row: row::Model, mut settings: Settings, vetted: Leave) -> Result<Product> {
     settings.normalize()?;
+    Catalog::load(&tx.db, row.id).await?.check_settings(&settings)?;
     for other in row::Entity::find().filter(row::Column::Id.ne(row.id)).all(&tx.db).await? {
         let taken = db::from_json::<Settings>(&other.settings)?.hosts;
         if let Some(host) = settings.hosts.iter().find(|host| taken.contains(host)) {

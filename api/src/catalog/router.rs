@@ -36,7 +36,9 @@ impl Router {
                 Some(name) if name.starts_with('*') => catches_rest = true,
                 Some(_) => node = node.parameter.get_or_insert_default(),
                 None => {
-                    let odd = segment.contains(['{', '}', '*', '?', '#', ';', '\\']) || segment.starts_with(':');
+                    let odd = segment.contains(['{', '}', '*', '?', '#', ';', '\\'])
+                        || segment.contains(char::is_control)
+                        || segment.starts_with(':');
                     let reason = format_args!("`{segment}` must be plain text, `{{name}}` or `{{*name}}`");
                     Invalid::unless(!odd && !matches!(segment, "." | ".."), "path", reason)?;
                     node = node.literal.entry(paths::fold(segment).into()).or_default();

@@ -5,7 +5,8 @@ use actix_web::{HttpResponse, delete, get};
 use foldhash::HashSet;
 use quota_engine::{Limiter, Part, PenaltyKind, Subject, Timestamp};
 use sea_orm::{
-    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, Select, sea_query::Expr,
+    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait, Select,
+    sea_query::Expr,
 };
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -38,8 +39,11 @@ pub struct Penalty {
     ends_at: Timestamp,
 }
 
+/// A caller has one penalty at a time, so a ban hides the cooldown that it replaced.
 fn running(product: i64, now: Timestamp) -> Select<Entity> {
-    Entity::in_force(now).filter(Column::ProductId.eq(product))
+    let unended = Entity::in_force(now).filter(Column::ProductId.eq(product));
+    let newest = unended.clone().select_only().expr(Column::Id.max()).group_by(Column::Subject);
+    unended.filter(Column::Id.in_subquery(newest.into_query()))
 }
 
 async fn views(core: &Core, product: i64, rows: List<Model>) -> Result<List<Penalty>> {
@@ -160,6 +164,10 @@ async fn pardon_penalty(
     let pardon_one = async |tx: &Tx| {
         let penalty = Entity::find_by_id(ids::PENALTY.parse(&id)?).filter(Column::ProductId.eq(tx.product));
         let row = penalty.one(&tx.db).await?.ok_or_else(|| ids::PENALTY.missing(&id))?;
+        // A repeat must not lift a penalty that was earned since.
+        if row.pardoned_at.is_some() {
+            return Ok(Reply::done());
+        }
         pardon(tx, &limiter, HashSet::from_iter([row.subject()?]), Column::Subject.eq(row.subject)).await
     };
     write.commit(pardon_one).await

@@ -105,7 +105,14 @@ pub fn secret_from_env(name: &str) -> Result<Option<SecretString>, Fatal> {
 
 /// A CIDR range, or one address.
 pub fn network(text: &str) -> Result<IpNet, String> {
-    let single = || text.parse::<IpAddr>().map(|address| IpNet::from(address.to_canonical()));
-    let parsed = text.parse::<IpNet>().or_else(|_| single());
-    parsed.map(|range| range.trunc()).map_err(|_| format!("`{text}` is not an address or a range like 192.0.2.0/24"))
+    let parsed = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    // Callers' addresses are compared as IPv4 where they can be, so a mapped range would match none.
+    let unmapped = |range: IpNet| {
+        let address = range.addr().to_canonical();
+        let mapped = address != range.addr();
+        if mapped { IpNet::new_assert(address, range.prefix_len() - 96) } else { range }
+    };
+    parsed
+        .map(|range| unmapped(range.trunc()))
+        .map_err(|_| format!("`{text}` is not an address or a range like 192.0.2.0/24"))
 }

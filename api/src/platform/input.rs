@@ -149,6 +149,8 @@ pub struct NoFields {}
 /// Checks an id that the caller chooses. It must survive a URL's path and a header.
 pub fn check_id(field: &str, id: &str) -> Result<(), Invalid> {
     check_text(field, id, 255)?;
+    // A path's bytes that are not UTF-8 all decode to this character, so different ids would name one object.
+    Invalid::unless(!id.contains(char::REPLACEMENT_CHARACTER), field, "must be UTF-8")?;
     Invalid::unless(
         id.trim() == id && !matches!(id, "." | ".." | "-"),
         field,
