@@ -1,3 +1,17 @@
 //! The real binary, through its listeners. `tests/run` runs all of it once on each kind of store.
 
+mod bad_input;
+mod catalog;
+mod checks;
+mod durability;
+mod holds;
 mod main_job;
+mod operations;
+mod penalties;
+mod pushed_load;
+mod readme;
+mod reports;
+mod scopes;
+mod shorthand;
+mod startup;
+mod tenants;
