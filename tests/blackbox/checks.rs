@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use harness::{Reply, Server};
 use serde_json::json;
 
-use crate::shorthand::{bucket, has, list, post_once, quota, repeat, spend, with};
+use crate::shorthand::{admitted, bucket, has, list, post_once, quota, repeat, spend, with};
 
 /// `harness::START`, in epoch seconds.
 const START: u64 = 1_798_761_600;
@@ -86,6 +86,41 @@ async fn a_leaky_bucket_tells_queued_calls_how_long_to_wait() {
     let key = server.tenant_with_limits("acme", json!([limit])).await;
     let expected = json!([{"delay_ms": 0}, {"delay_ms": 100}, {"delay_ms": 200}, {"code": "rate_limit_exceeded"}]);
     has(&repeat(&server, json!({"credential": key}), 4).await.into(), expected);
+}
+
+/// The table in `docs/plans.md`.
+#[tokio::test]
+async fn sixty_a_minute_means_what_the_manual_says() {
+    let server = Server::start().await;
+    server.advance_ms(30_000).await;
+    let table = [
+        (json!({}), 60, 119),
+        (json!({"burst": 10}), 10, 69),
+        (json!({"refill": "interval"}), 60, 60),
+        (json!({"algorithm": "fixed_window"}), 60, 120),
+        (json!({"algorithm": "fixed_window", "start": "first_request"}), 60, 60),
+        (json!({"algorithm": "sliding_window"}), 60, 89),
+        (json!({"algorithm": "sliding_window", "segments": 6}), 60, 60),
+        (json!({"algorithm": "sliding_log"}), 60, 60),
+        (json!({"algorithm": "leaky_bucket"}), 1, 60),
+        (json!({"algorithm": "leaky_bucket", "queue": 10}), 11, 70),
+    ];
+    let mut callers = Vec::new();
+    for (index, (fields, at_once, _)) in table.iter().enumerate() {
+        let limits = json!([with(bucket(60, "1m"), fields.clone())]);
+        let call = json!({"credential": server.tenant_with_limits(&format!("t{index}"), limits).await});
+        assert_eq!(admitted(&server, call.clone(), 61).await, *at_once, "{fields}");
+        callers.push(call);
+    }
+    for (index, step_ms) in [1000; 59].into_iter().chain([500]).enumerate() {
+        server.advance_ms(step_ms).await;
+        // Only the clock's new minute frees more than one call at a time.
+        let count = if index == 29 { 61 } else { 2 };
+        join_all(callers.iter().map(|call| repeat(&server, call.clone(), count))).await;
+    }
+    for (index, (fields, _, in_all)) in table.iter().enumerate() {
+        assert_eq!(server.usage(&format!("t{index}")).await["totals"]["requests"], *in_all, "{fields}");
+    }
 }
 
 #[tokio::test]
