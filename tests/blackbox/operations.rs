@@ -1,6 +1,6 @@
 //! What an operator looks at: traffic, health, metrics and the API's document.
 
-use harness::{Reply, Server, repository};
+use harness::{Options, Reply, Server, Stores, repository};
 use serde_json::{Value, json};
 
 use crate::shorthand::{has, list, quota, repeat, spend, text};
@@ -39,6 +39,28 @@ async fn refusals_give_reasons_and_one_caller_cannot_crowd_out_the_rest() {
     has(&list(&server, "/v1/refusals?tenant=acme&limit=1").await, spent);
     let unknown = json!([{"tenant": null, "message": "the credential is unknown"}]);
     has(&list(&server, "/v1/refusals?code=invalid_credential").await, unknown);
+}
+
+#[tokio::test]
+async fn a_crowd_of_addresses_is_tracked_within_bounds_and_frees_no_spent_one() {
+    let server = Options::on(Stores::default()).set("MAX_ADDRESSES", "100").start().await;
+    server.put("/v1/routes", json!({"routes": [{"name": "open", "path": "/", "auth": "none"}]})).await.ok();
+    let heavy = json!({"path": "/", "ip": "192.0.2.1"});
+    repeat(&server, heavy.clone(), 30).await;
+    for batch in 0..3 {
+        let checks: Vec<_> =
+            (0..1000).map(|n| json!({"path": "/", "ip": format!("2001:db8:{batch}:{n}::1")})).collect();
+        server.post("/v1/check/batch", json!({"checks": checks})).await.ok();
+    }
+    server.advance_ms(60_000).await;
+    assert_eq!(server.check(heavy).await["code"], "rate_limit_exceeded");
+    let metrics = server.get("/metrics").await.text;
+    let tracked = metrics.lines().find_map(|line| line.strip_prefix("tallygate_tracked_addresses ")).unwrap();
+    assert!((1..=100).contains(&tracked.parse::<u32>().unwrap()), "{tracked}");
+
+    has(&list(&server, "/v1/traffic").await, json!([{"requests": 3031}]));
+    let heaviest = json!([{"ip": null, "requests": 1001}, {"ip": "192.0.2.1", "requests": 31}]);
+    has(&list(&server, "/v1/traffic?group_by=ip&limit=2").await, heaviest);
 }
 
 #[tokio::test]
