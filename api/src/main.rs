@@ -67,6 +67,9 @@ async fn run(command: Command) -> Result<(), Fatal> {
         Command::Serve(config) => return server::serve(*config).await,
         Command::Openapi => server::openapi().to_pretty_json()?,
         Command::ResetAdminToken(stores) => {
+            if std::env::var_os("TALLYGATE_ADMIN_TOKEN").is_some() {
+                eprintln!("warning: a server that has TALLYGATE_ADMIN_TOKEN set ignores this token");
+            }
             auth::reset_root_token(&Db::open_existing(&stores).await?).await?.expose_secret().to_owned()
         }
     };

@@ -95,7 +95,7 @@ fn indexes() -> Vec<IndexCreateStatement> {
         index("products", &["slug"]).unique().take(),
         index("tenants", &["product_id", "slug"]).unique().take(),
         index("tenants", &["product_id", "plan", "slug"]),
-        index("api_keys", &["hash"]).unique().take(),
+        index("api_keys", &["hash", "product_id"]).unique().take(),
         index("api_keys", &["tenant_id", "id"]),
         index("audit_log", &["product_id", "id"]),
         index("idempotent_replies", &["expires_at"]),

@@ -3,6 +3,7 @@
 mod bad_input;
 mod catalog;
 mod checks;
+mod credentials;
 mod durability;
 mod holds;
 mod main_job;

@@ -35,7 +35,7 @@ impl Credentials {
     pub async fn identify(&self, product: Option<i64>, credential: &str, now: Timestamp) -> Result<Caller, Denial> {
         let digest = Digest::of(credential);
         // An imported secret can have any shape, so keys are looked for first.
-        let (key, holder) = match self.keys.id_of(digest) {
+        let (key, holder) = match self.keys.id_of(product, digest)? {
             Some(id) => (Some(id), None),
             None if is_jwt(credential) => {
                 let holder = self.verifier.holder(product, credential, digest, now).await?;

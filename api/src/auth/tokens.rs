@@ -70,6 +70,7 @@ pub async fn reset_root_token(db: &Db) -> Result<SecretString, DbErr> {
     let revision = changes::begin(&transaction).await?;
     let hash = Digest::of(token.expose_secret()).0.to_vec();
     installation::set(&transaction, installation::row::Column::RootTokenHash, hash).await?;
+    super::audit::record_new_root_token(&transaction).await?;
     changes::publish(&transaction, revision, &[Change::Tokens]).await?;
     transaction.commit().await?;
     Ok(token)

@@ -114,7 +114,7 @@ impl Tx {
 impl Write {
     /// For a request whose sender is already known.
     pub async fn new(request: &HttpRequest, payload: &mut Payload, access: Access) -> Result<Self> {
-        let limit = if request.path().ends_with("/import") { input::MAX_IMPORT_BODY } else { input::MAX_BODY };
+        let limit = if is_import(request) { input::MAX_IMPORT_BODY } else { input::MAX_BODY };
         let body = input::body(payload, limit).await?;
         let core = service::<Core>(request).clone();
         Ok(Self { core, access, body, actor: Some(access.actor()), request: request.clone() })
@@ -158,7 +158,8 @@ impl Write {
 
     async fn finish(&self, tx: Tx, attempt: Option<(Digest, Digest)>, reply: &Reply) -> Result<()> {
         if let Some(actor) = self.actor.clone() {
-            audit::record(&tx, actor, self.request.method().as_str(), self.request.path(), &self.body).await?;
+            let body = if is_import(&self.request) { &[][..] } else { &self.body };
+            audit::record(&tx, actor, self.request.method().as_str(), self.request.path(), body).await?;
         }
         if let Some((key, fingerprint)) = attempt {
             let row = replies::Model {
@@ -194,13 +195,23 @@ impl Write {
     }
 }
 
+/// Judged by the path as it was routed, which is decoded.
+fn is_import(request: &HttpRequest) -> bool {
+    request.method() == Method::POST && request.match_info().as_str().ends_with("/import")
+}
+
 impl FromRequest for Write {
     type Error = Problem;
     type Future = LocalBoxFuture<'static, Result<Self>>;
 
     fn from_request(request: &HttpRequest, payload: &mut Payload) -> Self::Future {
         let (request, mut payload) = (request.clone(), payload.take());
-        Box::pin(async move { Self::new(&request, &mut payload, Access::of(&request, &[Role::Admin])?).await })
+        Box::pin(async move {
+            let admin = || Access::of(&request, &[Role::Admin]);
+            let write = Self::new(&request, &mut payload, admin()?).await?;
+            // A body sent slowly must not keep a revoked token's rights alive.
+            admin().map(|_| write)
+        })
     }
 }
 

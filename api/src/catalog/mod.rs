@@ -15,7 +15,9 @@ use utoipa_actix_web::service_config::ServiceConfig;
 
 pub use self::compiled::{Catalog, Catalogs};
 pub use self::paths::RequestPath;
-pub use self::products::{PushedLoad, Signal, ensure_default_product, update_leave, update_pushed_load};
+pub use self::products::{
+    PushedLoad, Signal, default_product, ensure_default_product, update_leave, update_pushed_load,
+};
 pub use self::routes::{Auth, Route, check_quantity};
 pub use self::settings::{LoadSettings, Upstream};
 

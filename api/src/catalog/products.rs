@@ -111,6 +111,11 @@ pub async fn ensure_default_product(core: &Core) -> Result<i64> {
     Ok(product.id)
 }
 
+/// The id of the product `default`, once there has been a start.
+pub async fn default_product(db: &impl ConnectionTrait) -> Result<i64, DbErr> {
+    Ok(find_by_slug(db, DEFAULT).await?.ok_or_else(|| db::unreadable("the product `default` is missing"))?.id)
+}
+
 /// Changes one of the JSON documents in the product's row.
 async fn update_document<T: Serialize + serde::de::DeserializeOwned>(
     tx: &Tx,

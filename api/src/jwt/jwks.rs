@@ -68,6 +68,12 @@ pub struct RemoteKeys {
     tried_at: tokio::sync::Mutex<Option<Instant>>,
 }
 
+struct Cached {
+    keys: Vec<Arc<PublicKey>>,
+    /// Whether it is time to fetch them again.
+    due: bool,
+}
+
 impl RemoteKeys {
     pub fn new(url: Url) -> Arc<Self> {
         Arc::new(Self { url, fetched: Mutex::default(), tried_at: Default::default() })
@@ -75,9 +81,9 @@ impl RemoteKeys {
 
     /// The keys that could have signed a token. `None` if the issuer's keys cannot be had at all.
     pub async fn candidates(self: &Arc<Self>, header: &Header, client: awc::Client) -> Option<Vec<Arc<PublicKey>>> {
-        match self.cached(header) {
-            Some((age, keys)) if !keys.is_empty() => {
-                if age > REFRESH_AFTER && self.tried_at.try_lock().is_ok() {
+        match self.cached(header, Instant::now()) {
+            Some(Cached { keys, due }) if !keys.is_empty() => {
+                if due && self.tried_at.try_lock().is_ok() {
                     actix_web::rt::spawn(self.clone().refresh(client));
                 }
                 Some(keys)
@@ -85,15 +91,18 @@ impl RemoteKeys {
             _ => {
                 // Its own task, so that a caller who hangs up cannot cut the fetch short of its cool-down.
                 let _ = actix_web::rt::spawn(self.clone().refresh(client)).await;
-                self.cached(header).map(|(_, keys)| keys)
+                self.cached(header, Instant::now()).map(|cached| cached.keys)
             }
         }
     }
 
-    fn cached(&self, header: &Header) -> Option<(Duration, Vec<Arc<PublicKey>>)> {
+    fn cached(&self, header: &Header, now: Instant) -> Option<Cached> {
         let fetched = self.fetched.lock();
-        let (at, keys) = fetched.as_ref().filter(|(at, _)| at.elapsed() < STALE_LIMIT)?;
-        Some((at.elapsed(), keys.iter().filter(|key| key.fits(header)).cloned().collect()))
+        let (at, keys) = fetched.as_ref().filter(|(at, _)| now - *at < STALE_LIMIT)?;
+        Some(Cached {
+            keys: keys.iter().filter(|key| key.fits(header)).cloned().collect(),
+            due: now - *at >= REFRESH_AFTER,
+        })
     }
 
     async fn refresh(self: Arc<Self>, client: awc::Client) {
@@ -114,5 +123,31 @@ impl RemoteKeys {
             return Err(format!("it answered {}", response.status()).into());
         }
         Ok(serde_json::from_slice::<KeySet>(&response.body().limit(MAX_DOCUMENT_BYTES).await?)?.usable())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// How many keys serve at this age, and whether a fetch is due.
+    fn at_age(seconds: u64) -> Option<(usize, bool)> {
+        let set = json!({"keys": [{"kty": "OKP", "crv": "Ed25519", "x": "A".repeat(43)}]});
+        let (remote, fetched_at) = (RemoteKeys::new("https://issuer.invalid/".parse().unwrap()), Instant::now());
+        *remote.fetched.lock() = Some((fetched_at, serde_json::from_value::<KeySet>(set).unwrap().usable()));
+        let cached = remote.cached(&Header::new(Algorithm::EdDSA), fetched_at + Duration::from_secs(seconds));
+        cached.map(|cached| (cached.keys.len(), cached.due))
+    }
+
+    #[test]
+    fn a_fetch_is_due_after_five_minutes() {
+        assert_eq!([at_age(299), at_age(300)], [Some((1, false)), Some((1, true))]);
+    }
+
+    #[test]
+    fn the_last_good_keys_serve_for_a_day() {
+        assert_eq!([at_age(600), at_age(86_399), at_age(86_400)], [Some((1, true)), Some((1, true)), None]);
     }
 }

@@ -26,7 +26,8 @@ use crate::tenants;
 const CAPACITY: usize = 200_000;
 const MAX_TOKEN_BYTES: usize = 16 << 10;
 const RECHECK_AFTER: Duration = Duration::from_secs(60);
-/// A token of a tenant that does not exist is looked up this often, so it cannot flood the database.
+/// A token of a tenant that does not exist is looked up this often, or after a change, so it cannot flood
+/// the database.
 const RECHECK_UNKNOWN_AFTER: Duration = Duration::from_millis(500);
 /// An issuer's clock may run this far ahead of ours. Expiry gets no such leeway.
 const NOT_BEFORE_LEEWAY: Span = Span::seconds(30);
@@ -51,6 +52,8 @@ struct Verified {
     /// Gone once the key or its issuer is withdrawn.
     signed_by: Weak<PublicKey>,
     checked_at: Instant,
+    /// The revision of the records at which the tenant was looked for.
+    revision: i64,
 }
 
 pub struct Verifier {
@@ -75,7 +78,11 @@ impl Verifier {
         now: Timestamp,
     ) -> Result<Holder, Denial> {
         let current = |verified: &Verified| {
-            let lifetime = if verified.holder.is_ok() { RECHECK_AFTER } else { RECHECK_UNKNOWN_AFTER };
+            let lifetime = match verified.holder {
+                Ok(_) => RECHECK_AFTER,
+                Err(_) if verified.revision == self.core.feed.applied() => RECHECK_UNKNOWN_AFTER,
+                Err(_) => Duration::ZERO,
+            };
             verified.signed_by.strong_count() > 0 && verified.checked_at.elapsed() < lifetime
         };
         let verified = match self.verified.get(&(product, digest)).filter(current) {
@@ -100,13 +107,12 @@ impl Verifier {
             return self.verify_own(product, token, &key).await;
         }
         let issuers = self.issuers.named(unverified.claims["iss"].as_str().unwrap_or_default());
-        let (mut accepted, mut denial) = (None, Denial::credential("the token's issuer or signing key is unknown"));
+        let mut accepted: Option<(&ActiveIssuer, _)> = None;
+        let mut denial = Denial::credential("the token's issuer or signing key is unknown");
         for issuer in issuers.iter().filter(|issuer| product.is_none_or(|product| product == issuer.product)) {
             match self.signed_claims(issuer, &unverified.header, token).await {
-                Ok(_) if accepted.is_some() && product.is_none() => {
-                    return Err(Denial::credential(
-                        "several products accept this token; call at the product's own host name",
-                    ));
+                Ok(_) if accepted.as_ref().is_some_and(|(first, _)| first.product != issuer.product) => {
+                    return Err(Denial::AMBIGUOUS);
                 }
                 Ok(signed) => drop(accepted.get_or_insert((issuer, signed))),
                 Err(refused) => denial = refused,
@@ -133,6 +139,7 @@ impl Verifier {
             own: true,
             signed_by: Arc::downgrade(key),
             checked_at: Instant::now(),
+            revision: self.core.feed.applied(),
         })
     }
 
@@ -181,12 +188,20 @@ impl Verifier {
             .as_ref()
             .and_then(|name| claim(claims, name))
             .filter(|user| check_text("", user, 255).is_ok());
+        let revision = self.core.feed.applied();
         let tenant = match self.find_tenant(issuer.product, &slug).await? {
             Some(tenant) => Ok(tenant),
             None => self.provision(issuer, &slug).await,
         };
         let holder = tenant.map(|tenant| Holder { tenant, key: None, user: user.map(Into::into) });
-        Ok(Verified { holder, expires_at, own: false, signed_by: Arc::downgrade(key), checked_at: Instant::now() })
+        Ok(Verified {
+            holder,
+            expires_at,
+            own: false,
+            signed_by: Arc::downgrade(key),
+            checked_at: Instant::now(),
+            revision,
+        })
     }
 
     async fn find_tenant(&self, product: i64, slug: &str) -> Result<Option<i64>, Denial> {

@@ -60,7 +60,7 @@ pub async fn create_key(write: Write, catalogs: Data<Catalogs>, id: Path<String>
     let fields = write.json()?;
     let create = async |tx: &Tx| {
         let tenant = tenants::require_live(tx, &id).await?;
-        Ok(Reply::created(record::create(tx, &*catalogs.get(tx.product)?, (tenant.id, &id), &fields).await?))
+        Ok(Reply::created(record::create(tx, &*catalogs.get(tx.product)?, (tenant.id, &id), &fields, None).await?))
     };
     write.commit(create).await
 }

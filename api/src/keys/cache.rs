@@ -13,6 +13,7 @@ use sea_orm::{
 };
 
 use super::row;
+use crate::platform::Denial;
 use crate::platform::db::{self, Db, ROWS_PER_STATEMENT};
 use crate::platform::input::Network;
 use crate::platform::secrets::Digest;
@@ -67,7 +68,8 @@ impl ActiveKey {
 
 pub struct Keys {
     db: Db,
-    ids: RwLock<HashMap<Digest, i64>>,
+    /// By product, since two products may have imported the same secret.
+    ids: RwLock<HashMap<i64, HashMap<Digest, i64>>>,
     cache: Cache<i64, Arc<ActiveKey>>,
     /// Keys whose last use is not saved yet, by the second of that use.
     used: Mutex<HashMap<Timestamp, Vec<i64>>>,
@@ -94,8 +96,15 @@ impl Keys {
         Ok(())
     }
 
-    pub fn id_of(&self, secret: Digest) -> Option<i64> {
-        self.ids.read().get(&secret).copied()
+    /// With no `product`, the secret must be a key of only one.
+    pub fn id_of(&self, product: Option<i64>, secret: Digest) -> Result<Option<i64>, Denial> {
+        let by_product = self.ids.read();
+        if let Some(product) = product {
+            return Ok(by_product.get(&product).and_then(|ids| ids.get(&secret)).copied());
+        }
+        let mut found = by_product.values().filter_map(|ids| ids.get(&secret)).copied();
+        let first = found.next();
+        if found.next().is_some() { Err(Denial::AMBIGUOUS) } else { Ok(first) }
     }
 
     pub async fn get(&self, id: i64) -> Result<Arc<ActiveKey>, DbErr> {
@@ -134,12 +143,13 @@ impl Keys {
 
     /// Learns the hashes of the first keys that match, and gives the last one's id.
     async fn index(&self, which: Expr) -> Result<Option<i64>, DbErr> {
-        let select = row::Entity::find().select_only().columns([row::Column::Id, row::Column::Hash]).filter(which);
-        let rows: Vec<(i64, Vec<u8>)> =
-            select.order_by_asc(row::Column::Id).limit(LOADED_AT_ONCE).into_tuple().all(&self.db.reader).await?;
+        use row::Column::{Hash, Id, ProductId};
+        let select = row::Entity::find().select_only().columns([Id, ProductId, Hash]).filter(which);
+        let rows: Vec<(i64, i64, Vec<u8>)> =
+            select.order_by_asc(Id).limit(LOADED_AT_ONCE).into_tuple().all(&self.db.reader).await?;
         let mut ids = self.ids.write();
-        for (id, hash) in &rows {
-            ids.insert(Digest::from_bytes(hash)?, *id);
+        for (id, product, hash) in &rows {
+            ids.entry(*product).or_default().insert(Digest::from_bytes(hash)?, *id);
         }
         Ok(rows.last().map(|row| row.0))
     }

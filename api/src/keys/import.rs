@@ -1,7 +1,9 @@
 use actix_web::web::Data;
 use actix_web::{HttpResponse, post};
 use foldhash::HashMap;
+use quota_engine::Invalid;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter};
+use serde_json::{Map, Value};
 
 use super::record::{KeyFields, row};
 use crate::auth::{Reply, Tx, Write};
@@ -24,6 +26,15 @@ fn digest(text: &str) -> Result<Digest> {
     }
 }
 
+/// An import never changes a key, so a row that differs from the key with its hash must not pass as done.
+fn check_same(key: &row::Model, tenant: i64, cells: &Map<String, Value>) -> Result<()> {
+    Invalid::unless(key.tenant_id == tenant, "sha256", "is the key of another tenant")?;
+    Invalid::unless(key.revoked_at.is_none(), "sha256", "is a key that has been revoked or rotated")?;
+    let fields = key.fields()?;
+    let same = input::overlay(&fields, cells)? == fields;
+    Ok(Invalid::unless(same, "sha256", "is a key that has other terms; a PATCH changes them")?)
+}
+
 /// Import keys
 ///
 /// Old secrets keep working: each row has a `tenant`, the `sha256` of the secret in hex, and any other field of a key.
@@ -43,12 +54,12 @@ pub async fn import_keys(
     let run = async |tx: &Tx| {
         let catalog = catalogs.get(tx.product)?;
         let tenants = tenants::find(&tx.db, tx.product, &import::column(&rows, "tenant"), tx.now).await?;
-        // The tenant and id of each hash that is taken.
-        let mut taken = HashMap::default();
+        let mut known = HashMap::default();
         for hashes in import::column(&rows, "sha256").chunks(ROWS_PER_STATEMENT) {
             let hashes = hashes.iter().filter_map(|text| Some(digest(text).ok()?.0.to_vec()));
-            for key in row::Entity::find().filter(row::Column::Hash.is_in(hashes)).all(&tx.db).await? {
-                taken.insert(Digest::from_bytes(&key.hash)?, (key.tenant_id, key.id));
+            let select = row::Entity::find().filter(row::Column::ProductId.eq(tx.product));
+            for key in select.filter(row::Column::Hash.is_in(hashes)).all(&tx.db).await? {
+                known.insert(Digest::from_bytes(&key.hash)?, key);
             }
         }
         let mut added = Vec::new();
@@ -56,15 +67,15 @@ pub async fn import_keys(
             let slug = import::take_text(&mut cells, "tenant")?;
             let tenant =
                 tenants.get(&slug).ok_or_else(|| Problem::invalid("tenant", format!("there is no tenant `{slug}`")))?;
+            Invalid::unless(tenant.archived_at.is_none(), "tenant", format_args!("`{slug}` is archived"))?;
             let hash = digest(&import::take_text(&mut cells, "sha256")?)?;
-            let fields: KeyFields = input::from_value(cells.into())?;
+            let fields: KeyFields = input::overlay(&KeyFields::default(), &cells)?;
             fields.check(&catalog)?;
-            let (status, id) = match taken.get(&hash) {
-                Some(&(owner, id)) if owner == tenant.id => (RowStatus::Unchanged, id),
-                Some(_) => return Err(Problem::invalid("sha256", "is the key of another tenant")),
+            let (status, id) = match known.get(&hash) {
+                Some(key) => check_same(key, tenant.id, &cells).map(|()| (RowStatus::Unchanged, key.id))?,
                 None => {
                     let key = added.push_mut(row::Model::new(tx, tenant.id, hash, &fields));
-                    taken.insert(hash, (tenant.id, key.id));
+                    known.insert(hash, key.clone());
                     (RowStatus::Created, key.id)
                 }
             };

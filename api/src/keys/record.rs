@@ -33,7 +33,7 @@ table!(pub mod row = "api_keys" {
 });
 
 /// What can be set of a key.
-#[derive(Default, Clone, Serialize, Deserialize, ToSchema)]
+#[derive(Default, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schema(example = json!({"name": "production", "allowed_ips": ["192.0.2.0/24"]}))]
 pub struct KeyFields {
@@ -137,16 +137,27 @@ impl row::Model {
         if self.revoked_at.is_some() {
             return Err(Problem::conflict("the key is revoked, or has been rotated already"));
         }
-        let successor = mint(tx, (self.tenant_id, tenant), &self.fields()?, Some(self.lineage)).await?;
+        let fields = self.fields()?;
+        if fields.expires_at.is_some_and(|end| end <= tx.now) {
+            return Err(Problem::conflict("the key has expired, and its successor would have too"));
+        }
+        let successor = mint(tx, (self.tenant_id, tenant), &fields, Some(self.lineage)).await?;
         self.revoke(tx, tx.now + overlap.unwrap_or_default()).await?;
         Ok(successor)
     }
 }
 
-pub async fn create(tx: &Tx, catalog: &Catalog, tenant: (i64, &str), fields: &KeyFields) -> Result<Key> {
+/// With a `lineage`, the key shares the counters and penalties of the others in it.
+pub async fn create(
+    tx: &Tx,
+    catalog: &Catalog,
+    tenant: (i64, &str),
+    fields: &KeyFields,
+    lineage: Option<i64>,
+) -> Result<Key> {
     fields.check(catalog)?;
     Invalid::unless(fields.expires_at.is_none_or(|end| tx.now < end), "expires_at", "must be in the future")?;
-    mint(tx, tenant, fields, None).await
+    mint(tx, tenant, fields, lineage).await
 }
 
 async fn mint(tx: &Tx, (tenant_id, tenant): (i64, &str), fields: &KeyFields, lineage: Option<i64>) -> Result<Key> {

@@ -15,7 +15,7 @@ use crate::ledger::Ledger;
 use crate::penalties;
 use crate::platform::input::Query;
 use crate::platform::list::{List, Paging};
-use crate::platform::{Core, Problem, Result, db, ids};
+use crate::platform::{Core, Problem, Result, ids};
 
 /// Each key has its own share of the limits that count by key.
 const MAX_LIVE_KEYS: u64 = 100;
@@ -38,8 +38,14 @@ impl Me {
             .ok_or_else(|| ids::KEY.missing(id))
     }
 
+    /// Read again, since the key may have been revoked or narrowed while the body was arriving.
     async fn manager_fields(&self, tx: &Tx) -> Result<KeyFields> {
-        Ok(self.own_key(tx, &ids::KEY.show(self.manager()?.terms.id)).await?.fields()?)
+        let row = self.own_key(tx, &ids::KEY.show(self.manager()?.terms.id)).await?;
+        let key = ActiveKey::new(&row)?;
+        if !key.manages_keys || key.works_until <= tx.now {
+            return Err(Problem::forbidden("the key may no longer manage keys"));
+        }
+        Ok(row.fields()?)
     }
 
     async fn check_room(&self, tx: &Tx) -> Result<()> {
@@ -93,6 +99,7 @@ pub async fn list_my_keys(
 /// Create a key
 ///
 /// Needs a key with `manage_keys`, whose restrictions the new one inherits and may only tighten.
+/// If that key has limits of its own, both draw on the same allowance.
 /// Refused while one of your keys is banned.
 #[utoipa::path(tag = "Your account", request_body = KeyFields, responses((status = 201, description = "The key, with its secret", body = Key)))]
 #[post("/v1/me/keys")]
@@ -116,9 +123,11 @@ pub async fn create_my_key(
         let inherited = KeyFields { name: None, manage_keys: false, ..manager.clone() };
         let fields = crate::platform::input::overlay(&inherited, &changes)?;
         check_within(&fields, &manager)?;
-        Ok(Reply::created(
-            keys::create(tx, &*catalogs.get(tx.product)?, (tenant.account.tenant, &tenant.slug), &fields).await?,
-        ))
+        write.core.throttle.new_key(tenant.account.tenant).await?;
+        // With counters of its own, each new key would be a fresh copy of the managing key's allowance.
+        let lineage = (!manager.limits.is_empty()).then_some(me.manager()?.terms.lineage);
+        let owner = (tenant.account.tenant, tenant.slug.as_str());
+        Ok(Reply::created(keys::create(tx, &*catalogs.get(tx.product)?, owner, &fields, lineage).await?))
     };
     write.commit(create).await
 }
@@ -133,10 +142,11 @@ pub async fn rotate_my_key(me: Me, request: HttpRequest, payload: Payload, id: P
     let Rotation { overlap } = write.json()?;
     let rotate = async |tx: &Tx| {
         let key = me.own_key(tx, &id).await?;
-        check_within(&db::from_json(&key.terms)?, &me.manager_fields(tx).await?)?;
+        check_within(&key.fields()?, &me.manager_fields(tx).await?)?;
         if overlap.is_some() {
             me.check_room(tx).await?;
         }
+        write.core.throttle.new_key(key.tenant_id).await?;
         Ok(Reply::created(key.rotate(tx, &me.0.tenant.slug, overlap).await?))
     };
     write.commit(rotate).await
@@ -149,6 +159,7 @@ pub async fn rotate_my_key(me: Me, request: HttpRequest, payload: Payload, id: P
 #[delete("/v1/me/keys/{id}")]
 pub async fn revoke_my_key(me: Me, request: HttpRequest, payload: Payload, id: Path<String>) -> Result<HttpResponse> {
     let revoke = async |tx: &Tx| {
+        me.manager_fields(tx).await?;
         me.own_key(tx, &id).await?.revoke(tx, tx.now).await?;
         Ok(Reply::done())
     };

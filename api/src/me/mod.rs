@@ -41,13 +41,14 @@ impl Me {
         let credential = credential_of(request.headers())
             .ok_or(Denial::credential("send your key or JWT as `Authorization: Bearer` or `X-API-Key`"))?;
         let (credentials, now) = (service::<Credentials>(&request), core.clock.now());
-        // Two products may trust the same issuer, and then the host name says which is meant.
+        // The host's product comes first, so that another cannot get in its way by trusting the same issuer.
         let by_host = service::<Catalogs>(&request).for_host(crate::platform::peer::host(&request));
-        let caller = match (credentials.identify(None, credential, now).await, by_host) {
-            (Err(denial), Ok(catalog)) if denial.code == Code::InvalidCredential => {
-                credentials.identify(Some(catalog.id), credential, now).await?
+        let product = by_host.ok().map(|catalog| catalog.id);
+        let caller = match credentials.identify(product, credential, now).await {
+            Err(denial) if product.is_some() && denial.code == Code::InvalidCredential => {
+                credentials.identify(None, credential, now).await?
             }
-            (identified, _) => identified?,
+            identified => identified?,
         };
         if caller.key.as_ref().is_some_and(|key| !key.works_from(core.proxies.client(&request))) {
             return Err(Problem::forbidden("the key may not be used from this address"));

@@ -89,6 +89,10 @@ impl Feed {
         Ok((changes, rows.last().map_or(applied, |row| row.revision)))
     }
 
+    pub fn applied(&self) -> i64 {
+        *self.applied.borrow()
+    }
+
     pub fn mark_applied(&self, revision: i64) {
         self.applied.send_replace(revision);
     }

@@ -12,6 +12,8 @@ pub struct Denial {
 
 impl Denial {
     pub const UNAVAILABLE: Self = Self { code: Code::StoreUnavailable, reason: "the call cannot be decided just now" };
+    pub const AMBIGUOUS: Self =
+        Self::credential("several products accept this credential; call at the product's own host name");
 
     pub const fn credential(reason: &'static str) -> Self {
         Self { code: Code::InvalidCredential, reason }

@@ -1,5 +1,6 @@
 //! What bulk imports share: rows from JSON or CSV, and a result for each.
 
+use chrono_tz::Tz;
 use quota_engine::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -57,29 +58,29 @@ pub enum RowStatus {
 /// Reads `{"<list>": [...]}`, or CSV whose header has the `required` columns.
 pub fn rows(body: &[u8], list: &str, required: &[&str]) -> Result<Vec<SheetRow>> {
     let text = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_start();
-    let rows = if text.starts_with(b"{") {
+    if text.starts_with(b"{") {
         let mut document: Map<String, Value> = input::json(body)?;
         let rows = document.remove(list);
         if let Some(other) = document.keys().next() {
             return Err(Problem::invalid(other, format!("unknown field, expected `{list}`")));
         }
         let Some(Value::Array(rows)) = rows else { return Err(Problem::invalid(list, "must be a list")) };
-        rows.into_iter().map(|row| SheetRow { line: 0, cells: input::from_value(row) }).collect()
+        input::check_count(list, rows.len(), MAX_ROWS)?;
+        Ok(rows.into_iter().map(|row| SheetRow { line: 0, cells: input::from_value(row) }).collect())
     } else {
         let typed = |row: SheetRow| SheetRow { cells: row.cells.and_then(type_cells), ..row };
-        sheet::read(body, required)?.into_iter().map(typed).collect::<Vec<_>>()
-    };
-    input::check_count(list, rows.len(), MAX_ROWS)?;
-    Ok(rows)
+        Ok(sheet::read(body, required, MAX_ROWS)?.into_iter().map(typed).collect())
+    }
 }
 
 /// Turns the cells of columns that are not text into what JSON would hold.
 fn type_cells(mut cells: Map<String, Value>) -> Result<Map<String, Value>> {
+    let zone = cells.get("timezone").and_then(Value::as_str).map_or(Ok(Tz::UTC), input::zone)?;
     for (column, cell) in &mut cells {
         let text = cell.as_str().unwrap_or_default();
         *cell = match column.as_str() {
             "expires_at" | "billing_anchor" => {
-                time(text).map_err(|reason| Problem::invalid(column, reason))?.to_string().into()
+                time(text, zone).map_err(|reason| Problem::invalid(column, reason))?.to_string().into()
             }
             "routes" | "allowed_ips" => text.split([',', ';', '|', ' ']).filter(|item| !item.is_empty()).collect(),
             "suspended" | "disabled" | "manage_keys" => match text.to_lowercase().as_str() {
@@ -95,8 +96,8 @@ fn type_cells(mut cells: Map<String, Value>) -> Result<Map<String, Value>> {
     Ok(cells)
 }
 
-/// The spellings in which day and month cannot be confused. Without an offset a time is in UTC.
-fn time(text: &str) -> Result<Timestamp, String> {
+/// The spellings in which day and month cannot be confused. Without an offset a time is in `zone`.
+fn time(text: &str, zone: Tz) -> Result<Timestamp, String> {
     use chrono::{NaiveDate, NaiveDateTime, NaiveTime};
     const DATES: [&str; 9] =
         ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d %B %Y", "%d-%B-%Y", "%B %d, %Y", "%B %d %Y", "%d.%m.%Y"];
@@ -106,7 +107,8 @@ fn time(text: &str) -> Result<Timestamp, String> {
             TIMES.iter().find_map(|time| NaiveDateTime::parse_from_str(text, &format!("{date}{time}")).ok());
         with_time.or_else(|| Some(NaiveDate::parse_from_str(text, date).ok()?.and_time(NaiveTime::MIN)))
     });
-    let mut spellings = std::iter::once(text.to_owned()).chain(naive.map(|time| time.and_utc().to_rfc3339()));
+    let local = naive.filter_map(|time| time.and_local_timezone(zone).earliest());
+    let mut spellings = std::iter::once(text.to_owned()).chain(local.map(|time| time.to_utc().to_rfc3339()));
     spellings.find_map(|spelling| spelling.parse().ok()).ok_or_else(|| {
         format!("`{text}` is not a date that can be read only one way; write it as 2027-01-31 or 2027-01-31T12:00:00Z")
     })

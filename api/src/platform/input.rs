@@ -6,6 +6,7 @@ use std::time::Duration;
 use actix_web::dev::Payload;
 use actix_web::web::{Bytes, BytesMut};
 use actix_web::{FromRequest, HttpRequest};
+use chrono_tz::Tz;
 use futures_util::StreamExt;
 use ipnet::IpNet;
 use quota_engine::Invalid;
@@ -116,6 +117,13 @@ pub fn check_text(field: &str, text: &str, max_chars: usize) -> Result<(), Inval
 
 pub fn check_count(field: &str, count: usize, most: usize) -> Result<(), Invalid> {
     Invalid::unless(count <= most, field, format_args!("may hold at most {most}, not {count}"))
+}
+
+/// A time zone, by its name in any letter case.
+pub fn zone(name: &str) -> Result<Tz, Invalid> {
+    let any_case = || chrono_tz::TZ_VARIANTS.into_iter().find(|zone| zone.name().eq_ignore_ascii_case(name));
+    let unknown = || Invalid::new("timezone", format!("`{name}` is not an IANA time zone such as Europe/Berlin"));
+    name.parse().ok().or_else(any_case).ok_or_else(unknown)
 }
 
 /// A CIDR range, or one address.

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use quota_engine::Invalid;
 use serde_json::{Map, Value};
 
 use super::{Problem, Result};
@@ -15,8 +16,8 @@ pub struct SheetRow {
     pub cells: Result<Map<String, Value>>,
 }
 
-/// Reads the rows under the first line that names all `required` columns.
-pub fn read(body: &[u8], required: &[&str]) -> Result<Vec<SheetRow>> {
+/// Reads up to `most` rows under the first line that names all `required` columns.
+pub fn read(body: &[u8], required: &[&str], most: usize) -> Result<Vec<SheetRow>> {
     let malformed = |detail: String| Problem::new(400, "malformed_csv", detail);
     let text = str::from_utf8(body).map_err(|error| malformed(format!("the file must be saved as UTF-8: {error}")))?;
     for delimiter in *b",;\t|" {
@@ -33,7 +34,8 @@ pub fn read(body: &[u8], required: &[&str]) -> Result<Vec<SheetRow>> {
         for record in records {
             let record = record.map_err(|error| malformed(error.to_string()))?;
             if record.iter().any(|cell| !cell.is_empty()) {
-                let line = record.position().map_or(0, csv::Position::line);
+                Invalid::unless(rows.len() < most, "body", format_args!("may hold at most {most} rows"))?;
+                let line = record.position().map_or(0, |position| line_of(body, position));
                 rows.push(SheetRow { line, cells: cells(&header, &record) });
             }
         }
@@ -43,6 +45,12 @@ pub fn read(body: &[u8], required: &[&str]) -> Result<Vec<SheetRow>> {
         "the body is neither a JSON object nor CSV with a header that names {}",
         required.join(" and ")
     )))
+}
+
+/// A record's position is where the one before it ended, ahead of any empty lines and the `\n` of a `\r\n`.
+fn line_of(body: &[u8], position: &csv::Position) -> u64 {
+    let line_ends = body[position.byte() as usize..].iter().take_while(|byte| b"\r\n".contains(byte));
+    position.line() + line_ends.filter(|&&byte| byte == b'\n').count() as u64
 }
 
 /// `Expires At`, `expires-at` and `EXPIRES_AT` are one column, and so are `SHA-256` and `sha256`.

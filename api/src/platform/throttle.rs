@@ -12,6 +12,7 @@ pub struct Throttle {
     limiter: Limiter,
     strangers: Arc<Policy>,
     tenants: Arc<Policy>,
+    new_keys: Arc<Policy>,
 }
 
 impl Throttle {
@@ -21,6 +22,7 @@ impl Throttle {
             limiter,
             strangers: Self::bucket("strangers", 1000, "20s")?,
             tenants: Self::bucket("tenants", 500, "10s")?,
+            new_keys: Self::bucket("new_keys", 200, "1h")?,
         })
     }
 
@@ -37,6 +39,11 @@ impl Throttle {
     /// Counts a tenant's request to `/v1/me`.
     pub async fn tenant(&self, tenant: i64) -> Result<()> {
         self.count(self.tenants.clone(), tenant).await
+    }
+
+    /// Counts a key that a tenant makes or rotates. Revoked keys are kept, so a cap on live ones bounds nothing.
+    pub async fn new_key(&self, tenant: i64) -> Result<()> {
+        self.count(self.new_keys.clone(), tenant).await
     }
 
     /// Counts one against `policy` for the row with this id.

@@ -46,6 +46,8 @@ pub async fn import_tenants(
             changed.push(tenant);
             Ok((status, Some(id)))
         });
+        // No cache holds a new tenant, but one may hold that a token's tenant is missing. Any change ends that.
+        changed.iter().take(1).for_each(|tenant| tx.changed(Change::Tenant(tenant.id)));
         Row::save_all(&changed, &tx.db).await?;
         Ok(Reply::ok(report))
     };

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use chrono_tz::Tz;
 use foldhash::HashMap;
 use quota_engine::{Calendar, Cycle, Invalid, Name, Override, Timestamp};
 use sea_orm::{ColumnTrait, ConnectionTrait, DbErr, EntityTrait, QueryFilter, Select};
@@ -197,7 +196,7 @@ pub(super) fn put(
     check_id("id", slug)?;
     let fields = input::overlay(&existing.map(row::Model::fields).transpose()?.unwrap_or_default(), changes)?;
     let plan = fields.plan.ok_or_else(|| Invalid::new("plan", "is required"))?;
-    let timezone = zone(fields.timezone.as_deref().unwrap_or("UTC"))?.name().to_owned();
+    let timezone = input::zone(fields.timezone.as_deref().unwrap_or("UTC"))?.name().to_owned();
     let billing_anchor = fields.billing_anchor.unwrap_or(now).micros();
     fields.name.iter().try_for_each(|name| check_text("name", name, 200))?;
     if let Some(email) = &fields.email {
@@ -245,10 +244,4 @@ pub(super) fn put(
         archived_at: None,
         created_at: existing.map_or(now.micros(), |old| old.created_at),
     })
-}
-
-fn zone(name: &str) -> Result<Tz, Invalid> {
-    let any_case = || chrono_tz::TZ_VARIANTS.into_iter().find(|zone| zone.name().eq_ignore_ascii_case(name));
-    let unknown = || Invalid::new("timezone", format!("`{name}` is not an IANA time zone such as Europe/Berlin"));
-    name.parse().ok().or_else(any_case).ok_or_else(unknown)
 }
