@@ -50,7 +50,7 @@ pub async fn import_keys(
     catalogs: Data<Catalogs>,
     Query(options): Query<ImportOptions>,
 ) -> Result<HttpResponse> {
-    let rows = import::rows(&write.body, "keys", &["tenant", "sha256"])?;
+    let rows = import::rows(&write.body, "keys", &["tenant", "sha256"], &options)?;
     let run = async |tx: &Tx| {
         let catalog = catalogs.get(tx.product)?;
         let tenants = tenants::find(&tx.db, tx.product, &import::column(&rows, "tenant"), tx.now).await?;

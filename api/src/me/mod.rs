@@ -119,7 +119,10 @@ async fn get_my_usage(Me(caller): Me, request: HttpRequest, Query(query): Query<
 async fn get_my_limits(Me(caller): Me, request: HttpRequest, core: Data<Core>) -> Result<Json<Limits>> {
     let key = caller.key.map(|key| ids::KEY.show(key.terms.id));
     let whose = Whose { key, user: caller.user.map(Into::into), ip: core.proxies.client(&request) };
-    usage::limits_of(&request, &caller.tenant, &whose).await
+    let mut limits = usage::limits_of(&request, &caller.tenant, &whose).await?;
+    // One end user's token must not reveal who the others are.
+    limits.penalties.retain(|penalty| whose.user.is_none() || penalty.user.is_none() || penalty.user == whose.user);
+    Ok(limits)
 }
 
 /// Trade your key for a JWT

@@ -32,7 +32,7 @@ pub struct Penalty {
     tenant: Option<String>,
     /// The first key of those that replaced one another. The penalty falls on them all.
     key: Option<String>,
-    user: Option<String>,
+    pub user: Option<String>,
     ip: Option<String>,
     strikes: i64,
     began_at: Timestamp,

@@ -20,6 +20,10 @@ pub struct ImportOptions {
     #[serde(default)]
     #[param(required = false)]
     pub dry_run: bool,
+    /// Columns or fields to leave out, separated by commas. Any other that is unknown rejects its row.
+    #[serde(default)]
+    #[param(required = false)]
+    ignore: String,
 }
 
 /// What became of each row. One bad row does not stop the others.
@@ -56,7 +60,12 @@ pub enum RowStatus {
 }
 
 /// Reads `{"<list>": [...]}`, or CSV whose header has the `required` columns.
-pub fn rows(body: &[u8], list: &str, required: &[&str]) -> Result<Vec<SheetRow>> {
+pub fn rows(body: &[u8], list: &str, required: &[&str], options: &ImportOptions) -> Result<Vec<SheetRow>> {
+    let ignored: Vec<_> = options.ignore.split(',').map(sheet::column_name).collect();
+    let wanted = |mut cells: Map<String, Value>| {
+        cells.retain(|name, _| options.ignore.is_empty() || !ignored.contains(&sheet::column_name(name)));
+        cells
+    };
     let text = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_start();
     if text.starts_with(b"{") {
         let mut document: Map<String, Value> = input::json(body)?;
@@ -64,11 +73,13 @@ pub fn rows(body: &[u8], list: &str, required: &[&str]) -> Result<Vec<SheetRow>>
         if let Some(other) = document.keys().next() {
             return Err(Problem::invalid(other, format!("unknown field, expected `{list}`")));
         }
-        let Some(Value::Array(rows)) = rows else { return Err(Problem::invalid(list, "must be a list")) };
+        let Some(Value::Array(rows)) = rows else {
+            return Err(Problem::invalid(list, "the body must be CSV, or JSON that has this list"));
+        };
         input::check_count(list, rows.len(), MAX_ROWS)?;
-        Ok(rows.into_iter().map(|row| SheetRow { line: 0, cells: input::from_value(row) }).collect())
+        Ok(rows.into_iter().map(|row| SheetRow { line: 0, cells: input::from_value(row).map(wanted) }).collect())
     } else {
-        let typed = |row: SheetRow| SheetRow { cells: row.cells.and_then(type_cells), ..row };
+        let typed = |row: SheetRow| SheetRow { cells: row.cells.map(wanted).and_then(type_cells), ..row };
         Ok(sheet::read(body, required, MAX_ROWS)?.into_iter().map(typed).collect())
     }
 }
@@ -98,7 +109,7 @@ fn type_cells(mut cells: Map<String, Value>) -> Result<Map<String, Value>> {
 
 /// The spellings in which day and month cannot be confused. Without an offset a time is in `zone`.
 fn time(text: &str, zone: Tz) -> Result<Timestamp, String> {
-    use chrono::{NaiveDate, NaiveDateTime, NaiveTime};
+    use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
     const DATES: [&str; 9] =
         ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d %B %Y", "%d-%B-%Y", "%B %d, %Y", "%B %d %Y", "%d.%m.%Y"];
     const TIMES: [&str; 4] = ["T%H:%M:%S%.f", " %H:%M:%S%.f", "T%H:%M", " %H:%M"];
@@ -108,7 +119,10 @@ fn time(text: &str, zone: Tz) -> Result<Timestamp, String> {
         with_time.or_else(|| Some(NaiveDate::parse_from_str(text, date).ok()?.and_time(NaiveTime::MIN)))
     });
     let local = naive.filter_map(|time| time.and_local_timezone(zone).earliest());
-    let mut spellings = std::iter::once(text.to_owned()).chain(local.map(|time| time.to_utc().to_rfc3339()));
+    // Databases print an offset as +00 or +0000.
+    let with_offset = TIMES.iter().filter_map(|time| DateTime::parse_from_str(text, &format!("%F{time}%#z")).ok());
+    let times = with_offset.map(|time| time.to_utc()).chain(local.map(|time| time.to_utc()));
+    let mut spellings = std::iter::once(text.to_owned()).chain(times.map(|time| time.to_rfc3339()));
     spellings.find_map(|spelling| spelling.parse().ok()).ok_or_else(|| {
         format!("`{text}` is not a date that can be read only one way; write it as 2027-01-31 or 2027-01-31T12:00:00Z")
     })

@@ -54,7 +54,7 @@ fn line_of(body: &[u8], position: &csv::Position) -> u64 {
 }
 
 /// `Expires At`, `expires-at` and `EXPIRES_AT` are one column, and so are `SHA-256` and `sha256`.
-fn column_name(title: &str) -> String {
+pub fn column_name(title: &str) -> String {
     let lower = title.to_lowercase();
     let words: Vec<_> = lower.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
     words.join("_").replace("sha_256", "sha256")

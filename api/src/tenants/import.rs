@@ -24,7 +24,7 @@ pub async fn import_tenants(
     catalogs: Data<Catalogs>,
     Query(options): Query<ImportOptions>,
 ) -> Result<HttpResponse> {
-    let rows = import::rows(&write.body, "tenants", &["id", "plan"])?;
+    let rows = import::rows(&write.body, "tenants", &["id", "plan"], &options)?;
     let run = async |tx: &Tx| {
         let catalog = catalogs.get(tx.product)?;
         let existing = record::find(&tx.db, tx.product, &import::column(&rows, "id"), tx.now).await?;

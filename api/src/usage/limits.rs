@@ -57,7 +57,7 @@ pub struct Limits {
     reputation_recovers_at: Option<Timestamp>,
     strikes: Vec<Strike>,
     /// Those in force.
-    penalties: Vec<Penalty>,
+    pub penalties: Vec<Penalty>,
 }
 
 /// A strike that still counts.

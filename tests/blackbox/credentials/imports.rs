@@ -115,6 +115,17 @@ async fn a_date_without_an_offset_is_in_the_rows_time_zone() {
 }
 
 #[tokio::test]
+async fn a_database_export_needs_only_its_other_columns_named() {
+    let server = Server::start().await;
+    let export =
+        "id,plan,billing_anchor,Last Login\na,free,2026-12-01 10:30:00.5+02,x\nb,free,2026-12-01T10:30:00-0500,y";
+    assert_eq!(send(&server, "tenants", export).await.ok()["rejected"], 2);
+    Reply::of(server.request("POST", "/v1/tenants/import?ignore=notes,last_login").body(export)).await.ok();
+    let anchors = each(&server.get("/v1/tenants").await.ok()["data"], "billing_anchor");
+    assert_eq!(anchors, json!(["2026-12-01T08:30:00.500Z", "2026-12-01T15:30:00Z"]));
+}
+
+#[tokio::test]
 async fn a_file_that_cannot_be_read_is_refused_whole() {
     let server = Server::start().await;
     send(&server, "tenants", "customer,plan\nacme,free").await.problem(400, "id and plan");

@@ -118,4 +118,8 @@ async fn a_ban_falls_on_a_traded_tokens_key_and_otherwise_on_the_user() {
     let of_user = async |user: &str| tenant_jwt(&server, "acme", json!({"user": user})).await;
     earn_ban(&server, &of_user("u1").await).await;
     assert_eq!(codes(&server, &[&of_user("u1").await, &of_user("u2").await]).await, ["banned", "ok"]);
+    for (user, shown) in [("u1", json!(["u1", null])), ("u2", json!([null]))] {
+        let limits = server.with_token(&of_user(user).await).get("/v1/me/limits").await.ok();
+        assert_eq!(each(&limits["penalties"], "user"), shown);
+    }
 }
