@@ -20,7 +20,7 @@ const ENTERPRISE_TENANTS: usize = 10;
 /// Well within the free plan, even at its tightest.
 const CALLS_PER_FREE_TENANT: f64 = 10.0;
 /// An answer later than this is of no use to its caller.
-const DEADLINE: Duration = Duration::from_secs(1);
+const DEADLINE: Duration = SERVICE_TIME.saturating_mul(10);
 /// The crowd comes all at once and leaves all at once. Enterprise calls start before it and go on after it.
 const BEFORE: Duration = Duration::from_secs(1);
 const AFTER: Duration = Duration::from_secs(4);
@@ -69,14 +69,17 @@ async fn demand(
     (answers.iter().filter(|in_time| *in_time.as_ref().unwrap()).count(), answers.len())
 }
 
-async fn watch_load(server: &Server, until: Instant) -> Vec<(Instant, f64)> {
-    let mut readings = Vec::new();
+/// Also gives the slowest reading's time, which shows whether the machine kept up.
+async fn watch_load(server: &Server, until: Instant) -> (Vec<(Instant, f64)>, Duration) {
+    let (mut readings, mut slowest) = (Vec::new(), Duration::ZERO);
     while Instant::now() < until {
+        let asked = Instant::now();
         let load = server.get("/v1/load").await.ok()["load"].as_f64().unwrap_or_default();
+        slowest = slowest.max(asked.elapsed());
         readings.push((Instant::now(), load));
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
-    readings
+    (readings, slowest)
 }
 
 fn p99_ms(served: &[Served], during: &Range<Instant>) -> f64 {
@@ -111,7 +114,7 @@ async fn play(scenario: Scenario, length: Duration) -> Figures {
     let start = Instant::now();
     let crowded = start + BEFORE..start + BEFORE + length;
     let (steady, end) = (crowded.start + SETTLING..crowded.end, crowded.end + AFTER);
-    let (enterprise, free, loads) = tokio::join!(
+    let (enterprise, free, (loads, slowest)) = tokio::join!(
         demand(&server, &enterprise_keys, ENTERPRISE_DEMAND, start..end, 1),
         demand(&server, &free_keys, CROWD_DEMAND, crowded.clone(), 2),
         watch_load(&server, end),
@@ -136,13 +139,15 @@ async fn play(scenario: Scenario, length: Duration) -> Figures {
         format!("{:.0} ms | {:.0} ms", p99_ms(&served, &crowded), p99_ms(&served, &steady)),
         format!("{:.0}% | {:.2} to {:.2}", percent_busy(&served, &steady), load(5), load(95)),
         recovery,
+        format!("{} ms", slowest.as_millis()),
     ];
     Figures { enterprise_served: percent(enterprise), p99_ms: p99_ms(&served, &crowded), line: cells.join(" | ") }
 }
 
 pub async fn run() -> Outcome {
     let length = SETTLING + Duration::from_secs(setting("BENCH_SECONDS", 17) as u64);
-    let latency = json!({"healthy": "110ms", "full": "180ms"});
+    let share_of_service = |percent| format!("{}ms", SERVICE_TIME.as_millis() * percent / 100);
+    let latency = json!({"healthy": share_of_service(110), "full": share_of_service(180)});
     let both = json!({"latency": latency, "in_flight": WORKERS * 3 / 2});
     let scenario =
         |name, crowd, adaptive, signals: &Value| Scenario { name, crowd, adaptive, signals: signals.clone() };
@@ -155,13 +160,14 @@ pub async fn run() -> Outcome {
 
     table(
         &format!("Overload: {WORKERS} workers at {SERVICE_TIME:?}, and three times their capacity for {length:?}"),
-        "Run | Enterprise served | Free served | Upstream p99 | Steady p99 | Steady utilisation | Steady load, p5 to p95 | Recovery",
+        "Run | Enterprise served | Free served | Upstream p99 | Steady p99 | Steady utilisation | Steady load, p5 to p95 | Recovery | Longest stall",
         &[&healthy, &on, &off, &alone].map(|figures| figures.line.clone()),
     );
     println!("\nThe `load` setting is `{both}`. Served means answered 200 within {DEADLINE:?}.");
     println!(
         "Steady leaves out the crowd's first {SETTLING:?}. Recovery runs from its leaving to a load of {SHEDDING_LOAD}."
     );
+    println!("A stall is the time of a `GET /v1/load`. One near {SERVICE_TIME:?} means that the machine was too busy.");
 
     let protected = |run: &Figures| run.enterprise_served >= 99.0 && run.p99_ms <= 2.0 * healthy.p99_ms;
     match (protected(&on), protected(&off)) {

@@ -9,11 +9,12 @@ use actix_web::{App, HttpResponse, HttpServer};
 use tokio::sync::Semaphore;
 
 pub const WORKERS: usize = 40;
-pub const SERVICE_TIME: Duration = Duration::from_millis(100);
+/// Long beside a busy machine's scheduling delays, which would otherwise be what is measured.
+pub const SERVICE_TIME: Duration = Duration::from_millis(200);
 /// Calls a second.
 pub const CAPACITY: f64 = WORKERS as f64 / SERVICE_TIME.as_secs_f64();
-/// Two seconds of work. Past it a call gets 503, which bounds the open connections.
-const MOST_CALLS: usize = 2 * CAPACITY as usize;
+/// Twenty calls for each worker. Past it a call gets 503, which bounds the open connections.
+const MOST_CALLS: usize = 20 * WORKERS;
 
 pub struct Served {
     pub arrived: Instant,

@@ -19,7 +19,7 @@ pub use self::products::{
     PushedLoad, Signal, default_product, ensure_default_product, update_leave, update_pushed_load,
 };
 pub use self::routes::{Auth, Route, check_quantity};
-pub use self::settings::{LoadSettings, Upstream};
+pub use self::settings::{LatencyRange, LoadSettings, Upstream};
 
 pub fn configure(config: &mut ServiceConfig) {
     config
