@@ -69,13 +69,14 @@ async fn demand(
     (answers.iter().filter(|in_time| *in_time.as_ref().unwrap()).count(), answers.len())
 }
 
-/// Also gives the slowest reading's time, which shows whether the machine kept up.
+/// Also gives the gateway's slowest refusal, which shows whether the machine kept up.
 async fn watch_load(server: &Server, until: Instant) -> (Vec<(Instant, f64)>, Duration) {
     let (mut readings, mut slowest) = (Vec::new(), Duration::ZERO);
     while Instant::now() < until {
         let asked = Instant::now();
-        let load = server.get("/v1/load").await.ok()["load"].as_f64().unwrap_or_default();
+        assert_eq!(server.gateway.get("/work").await.status, 401);
         slowest = slowest.max(asked.elapsed());
+        let load = server.get("/v1/load").await.ok()["load"].as_f64().unwrap_or_default();
         readings.push((Instant::now(), load));
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
@@ -167,7 +168,9 @@ pub async fn run() -> Outcome {
     println!(
         "Steady leaves out the crowd's first {SETTLING:?}. Recovery runs from its leaving to a load of {SHEDDING_LOAD}."
     );
-    println!("A stall is the time of a `GET /v1/load`. One near {SERVICE_TIME:?} means that the machine was too busy.");
+    println!(
+        "A stall is the time of a 401 from the gateway. One near {SERVICE_TIME:?} means that the machine was too busy."
+    );
 
     let protected = |run: &Figures| run.enterprise_served >= 99.0 && run.p99_ms <= 2.0 * healthy.p99_ms;
     match (protected(&on), protected(&off)) {
