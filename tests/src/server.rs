@@ -65,8 +65,13 @@ impl Options {
     }
 
     /// Sets `TALLYGATE_<name>`.
-    pub fn set(mut self, name: &str, value: &str) -> Self {
-        self.settings.push((format!("TALLYGATE_{name}"), Some(value.into())));
+    pub fn set(self, name: &str, value: &str) -> Self {
+        self.env(&format!("TALLYGATE_{name}"), value)
+    }
+
+    /// Sets any variable.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.settings.push((name.into(), Some(value.into())));
         self
     }
 

@@ -7,6 +7,7 @@ mod decision;
 mod forward_auth;
 mod holds;
 mod inquiry;
+mod proxying;
 
 use utoipa_actix_web::service_config::ServiceConfig;
 
@@ -16,6 +17,7 @@ pub use self::decision::{Admission, Decision};
 pub use self::forward_auth::ForwardAuthDocs;
 pub use self::holds::show_hold_id;
 pub use self::inquiry::{Holding, Inquiry};
+pub use self::proxying::withhold_keys;
 
 pub fn configure(config: &mut ServiceConfig) {
     config

@@ -6,7 +6,7 @@ use std::time::Duration;
 use actix_web::http::StatusCode;
 use actix_web::http::header::HeaderMap;
 use actix_web::web::Data;
-use quota_engine::{Ending, HoldId, Limiter, Receipt, Span, Transaction, Unavailable};
+use quota_engine::{Ending, HoldId, Limiter, Receipt, Span, Transaction};
 use tokio::task::JoinHandle;
 
 use super::headers::{self, Reported};
@@ -19,6 +19,8 @@ pub const SLOT_LEASE: Span = Span::seconds(5);
 const RENEW_EVERY: Duration = Duration::from_millis(1500);
 /// A correction that the store does not take is offered again each second, this many times.
 const CORRECTION_TRIES: u32 = 900;
+/// A step is about this much of the allowance, so a stream keeps its pace through an outage of the store.
+const STEP_WITHOUT_STORE: Span = Span::millis(100);
 
 /// Dropping it ends the call, so a client that hangs up frees its slot at once.
 pub struct Exchange {
@@ -82,13 +84,13 @@ impl Exchange {
         self.receipt.pace_step().map(|step| step as usize)
     }
 
-    pub async fn pace(&self, bytes: usize) -> Result<(), Unavailable> {
+    pub async fn pace(&self, bytes: usize) {
         let receipt = self.receipt.clone();
-        let wait = self.limiter.run(move |transaction| transaction.pace(&receipt, bytes as u64)).await?;
+        let wait = self.limiter.run(move |transaction| transaction.pace(&receipt, bytes as u64)).await;
+        let wait = wait.unwrap_or(STEP_WITHOUT_STORE);
         if wait > Span::ZERO {
             tokio::time::sleep(wait.into()).await;
         }
-        Ok(())
     }
 
     /// The correction is queued at once, and is seen through whether or not the future is awaited.
@@ -99,7 +101,7 @@ impl Exchange {
             None => transaction.amend(&receipt, &ending),
         };
         let (first_try, (tried, was_tried)) = (limiter.run(correct.clone()), tokio::sync::oneshot::channel());
-        actix_web::rt::spawn(async move {
+        let see_through = async move {
             let mut outcome = first_try.await;
             let _ = tried.send(());
             for _ in 0..CORRECTION_TRIES {
@@ -110,7 +112,11 @@ impl Exchange {
                 outcome = limiter.run(correct.clone()).await;
             }
             tracing::error!("a call stays billed as it was admitted, because the store took no correction");
-        });
+        };
+        // A worker that is shutting down drops its calls outside any runtime.
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(see_through);
+        }
         async { was_tried.await.unwrap_or_default() }
     }
 }

@@ -8,23 +8,31 @@ use actix_web::http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use quota_engine::{MAX_QUANTITY, Name, REQUESTS, check_name};
 
 use crate::admission::{self, Decision, TENANT_HEADER};
-use crate::auth::bearer;
-use crate::catalog::Auth;
 use crate::platform::peer::{self, Proxies};
 
 const USAGE: HeaderName = HeaderName::from_static("x-tallygate-usage");
 const HOLD: HeaderName = HeaderName::from_static("x-tallygate-hold");
-const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 const REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
 const MAX_METERS_REPORTED: usize = 32;
 
 /// The tokens of `Connection`, on however many lines.
-pub fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = &str> {
     headers
         .get_all(header::CONNECTION)
         .filter_map(|line| line.to_str().ok())
         .flat_map(|line| line.split(','))
         .map(str::trim)
+}
+
+pub fn asks_for_websocket(headers: &HeaderMap) -> bool {
+    headers.get_all(header::UPGRADE).any(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))
+        && connection_options(headers).any(|option| option.eq_ignore_ascii_case("upgrade"))
+}
+
+/// `Content-Length`, unless chunks overrule it.
+pub fn declared_length(headers: &HeaderMap) -> Option<u64> {
+    let declared = headers.get(header::CONTENT_LENGTH).filter(|_| !headers.contains_key(header::TRANSFER_ENCODING));
+    declared?.to_str().ok()?.trim().parse().ok()
 }
 
 /// Many servers read `_` in a name as `-`, so both spellings count.
@@ -86,32 +94,25 @@ pub fn for_upstream(request: &HttpRequest, proxies: &Proxies, client: Option<IpA
             headers.insert(name, value);
         }
     }
-    if admission::is_preflight(request.method().as_str(), request.headers()) {
-        remove_keys(&mut headers, false);
+    // HTTP/2 may send each cookie on a line of its own, which HTTP/1.1 does not allow.
+    if headers.get_all(header::COOKIE).len() > 1 {
+        let cookies: Vec<_> = headers.get_all(header::COOKIE).map(HeaderValue::as_bytes).collect();
+        let joined = HeaderValue::from_bytes(&cookies.join(&b"; "[..])).expect("the parts are valid header values");
+        headers.insert(header::COOKIE, joined);
     }
     headers
 }
 
-/// Puts the caller's identity in place of its key. A JWT goes on, since the upstream may read its claims.
+/// Puts the caller's identity in place of its key.
 pub fn identify(headers: &mut HeaderMap, decision: &Decision) {
     let route = decision.facts.route.as_deref();
-    if route.is_none_or(|route| route.auth != Auth::None) {
-        remove_keys(headers, decision.facts.caller.as_ref().is_some_and(|caller| caller.by_jwt));
-    }
+    admission::withhold_keys(headers, Some(decision));
     if decision.tenant().is_some() {
         headers.insert(TENANT_HEADER, admission::tenant_header(decision));
     }
     let stored_hold = decision.verdict.hold.filter(|_| route.is_some_and(|route| !route.reserve.is_empty()));
     if let Some(id) = stored_hold.and_then(|id| admission::show_hold_id(id).try_into().ok()) {
         headers.insert(HOLD, id);
-    }
-}
-
-fn remove_keys(headers: &mut HeaderMap, by_jwt: bool) {
-    let api_key = headers.remove(API_KEY).next().filter(|key| !key.is_empty());
-    let is_key = |token: &str| token.starts_with("tg_") || api_key.as_ref().map_or(!by_jwt, |key| key == token);
-    if bearer(headers).is_some_and(is_key) {
-        headers.remove(header::AUTHORIZATION);
     }
 }
 

@@ -2,17 +2,19 @@
 
 mod exchange;
 mod headers;
+mod pool;
 mod response;
 mod upstream;
-mod websocket;
+mod wire;
 
 use std::time::Instant;
 
+use actix_web::http::header::ACCESS_CONTROL_REQUEST_METHOD;
 use actix_web::web::{Data, Payload};
 use actix_web::{HttpRequest, HttpResponse, ResponseError};
-use quota_engine::Span;
 
 use self::exchange::{Exchange, SLOT_LEASE};
+use self::pool::Pool;
 use self::upstream::Outgoing;
 use crate::admission::{self, Admission, Holding, Inquiry};
 use crate::catalog::{Catalog, Catalogs, RequestPath, Upstream};
@@ -25,7 +27,11 @@ pub async fn proxy(
     catalogs: Data<Catalogs>,
 ) -> Result<HttpResponse> {
     let catalog = catalogs.for_host(peer::host(&request))?;
-    let (method, address) = (request.method().as_str(), admission.core.proxies.client(&request));
+    let address = admission.core.proxies.client(&request);
+    let preflight = admission::is_preflight(request.method().as_str(), request.headers());
+    // A preflight goes where the call that it announces would go.
+    let announced = request.headers().get(ACCESS_CONTROL_REQUEST_METHOD).filter(|_| preflight);
+    let method = announced.and_then(|value| value.to_str().ok()).unwrap_or(request.method().as_str());
     let inquiry = Inquiry {
         method: Some(method),
         path: Some(request.uri().path()),
@@ -33,8 +39,7 @@ pub async fn proxy(
         holding: Holding::Watched(SLOT_LEASE),
         ..Inquiry::from_headers(request.headers(), &catalog)
     };
-    let preflight = admission::is_preflight(method, request.headers());
-    let Ok((path, upstream)) = destination(&request, &catalog, preflight) else {
+    let Ok((path, upstream)) = destination(&request, &catalog, method) else {
         return Ok(admission::refusal(&admission.decide(&catalog, inquiry).await, &catalog));
     };
     let upstream = upstream.ok_or_else(|| {
@@ -44,17 +49,18 @@ pub async fn proxy(
             r#"the product has no upstream; set one with PATCH /v1/product {"upstream": "http://..."}"#,
         )
     })?;
-    let client = admission.core.outbound.client(catalog.id, &catalog.leave);
     let mut outgoing = Outgoing {
-        client,
+        pool: Pool::of(&catalog, &admission.core.outbound),
         upstream,
         path,
         request: &request,
         headers: headers::for_upstream(&request, &admission.core.proxies, address),
         header_timeout: catalog.settings.header_timeout.into(),
     };
-    if preflight && address.is_none_or(|address| catalog.blocks.until(address, admission.core.clock.now()).is_none()) {
-        return response::preflight(outgoing.send(None).await?).await;
+    if preflight && !admission.blocks(&catalog, address) {
+        admission::withhold_keys(&mut outgoing.headers, None);
+        // It is not metered, so it may not carry a real answer out.
+        return Ok(response::head(&outgoing.send(None).await?));
     }
 
     let mut decision = admission.decide(&catalog, inquiry).await;
@@ -64,11 +70,16 @@ pub async fn proxy(
     decision.wait_out_delay().await;
     headers::identify(&mut outgoing.headers, &decision);
     exchange.forward(admission.loads.begin_call(&catalog));
-    let (started, idle) = (Instant::now(), catalog.settings.idle_timeout);
-    let mut response = if websocket::is_handshake(&request) {
-        Box::pin(websocket::tunnel(outgoing, payload, exchange, started, idle)).await
-    } else {
-        relay(outgoing, payload, exchange, started, idle).await
+    let started = Instant::now();
+    let mut response = match outgoing.send(Some(payload)).await {
+        Ok(answer) => {
+            exchange.answered(answer.head.status, &answer.head.headers, started.elapsed()).await;
+            response::stream(&request, answer, exchange, catalog.settings.idle_timeout.into())
+        }
+        Err(problem) => {
+            exchange.failed(&problem, started.elapsed()).await;
+            problem.error_response()
+        }
     };
     admission::rate_limit_headers(&decision.verdict, response.headers_mut());
     Ok(response)
@@ -78,34 +89,9 @@ pub async fn proxy(
 fn destination<'a>(
     request: &'a HttpRequest,
     catalog: &'a Catalog,
-    preflight: bool,
+    method: &str,
 ) -> Result<(RequestPath<'a>, Option<&'a Upstream>), Denial> {
     let path = RequestPath::parse(request.uri().path()).map_err(Denial::path)?;
-    let asked = request
-        .headers()
-        .get("access-control-request-method")
-        .filter(|_| preflight)
-        .and_then(|value| value.to_str().ok());
-    let route = catalog.router.find(asked.or(Some(request.method().as_str())), &path).map_err(Denial::path)?;
+    let route = catalog.router.find(Some(method), &path).map_err(Denial::path)?;
     Ok((path, route.and_then(|route| route.upstream.as_ref()).or(catalog.settings.upstream.as_ref())))
-}
-
-async fn relay(
-    outgoing: Outgoing<'_>,
-    payload: Payload,
-    mut exchange: Exchange,
-    started: Instant,
-    idle: Span,
-) -> HttpResponse {
-    match outgoing.send(Some(payload)).await {
-        Ok(answer) => {
-            exchange.answered(answer.status(), answer.headers(), started.elapsed()).await;
-            let bodiless = outgoing.request.method() == actix_web::http::Method::HEAD;
-            response::stream(answer, bodiless, exchange, idle)
-        }
-        Err(problem) => {
-            exchange.failed(&problem, started.elapsed()).await;
-            problem.error_response()
-        }
-    }
 }

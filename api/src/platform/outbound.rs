@@ -2,20 +2,52 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use actix_tls::connect::{ConnectError, ConnectInfo, Connector};
+use actix_tls::connect::rustls_0_23::{TlsConnector, native_roots_cert_store};
+use actix_tls::connect::{ConnectError, ConnectInfo, Connection};
 use actix_web::dev::{Service, fn_service};
 use actix_web::http::{Uri, Version};
 use foldhash::HashMap;
 use ipnet::IpNet;
 use quota_engine::Invalid;
+use rustls::{ClientConfig, RootCertStore};
 use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
 use url::Url;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Servers commonly close idle connections after 5 s, and a call on one that is closing fails.
+pub const KEEP_IDLE: Duration = Duration::from_secs(4);
+
+pub type Socket = awc::BoxedSocket;
+
+/// Trusts the system's certificates, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`.
+static TLS: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
+    let roots = native_roots_cert_store().unwrap_or_else(|error| {
+        tracing::error!(%error, "cannot read the trusted certificates; set SSL_CERT_FILE");
+        RootCertStore::empty()
+    });
+    let builder = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions().expect("the provider has the default versions");
+    builder.with_root_certificates(roots).with_no_client_auth().into()
+});
+
+/// The name that a certificate must have. A plain string would be cut at an IPv6 address's first colon.
+struct ServerName(String);
+
+impl actix_tls::connect::Host for ServerName {
+    fn hostname(&self) -> &str {
+        self.0.trim_matches(['[', ']'])
+    }
+}
+
+fn endpoint(url: &Url) -> String {
+    format!("{}:{}", url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(80))
+}
 
 /// Link-local ranges, the metadata services outside them, and addresses that name no host.
 static NEVER: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
@@ -78,7 +110,7 @@ impl Guard {
             "must not hold a user or password",
         )?;
         Invalid::unless(url.as_str().parse::<Uri>().is_ok(), field, "is not a valid URL")?;
-        let endpoint = format!("{}:{}", url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(80));
+        let endpoint = endpoint(url);
         if by_root {
             leave.endpoints.insert(endpoint.clone());
         }
@@ -98,24 +130,39 @@ impl Guard {
         })
     }
 
-    /// A client that connects only to addresses that were judged, so a name cannot be repointed past the guard.
+    /// A new connection to the URL's origin, with TLS if it is `https`.
+    pub async fn connect(&self, url: &Url, leave: &Leave) -> io::Result<Socket> {
+        let connect = async {
+            let stream = self.dial(&endpoint(url), leave).await?;
+            if url.scheme() != "https" {
+                return Ok(Box::new(stream) as Socket);
+            }
+            let plain = Connection::new(ServerName(url.host_str().unwrap_or_default().into()), stream);
+            Ok(Box::new(TlsConnector::service(TLS.clone()).call(plain).await?.into_parts().0) as Socket)
+        };
+        tokio::time::timeout(CONNECT_TIMEOUT, connect).await?
+    }
+
+    /// Connects only to addresses that were judged, so a name cannot be repointed past the guard.
+    async fn dial(&self, endpoint: &str, leave: &Leave) -> io::Result<TcpStream> {
+        let addresses: Vec<_> = tokio::net::lookup_host(endpoint).await?.collect();
+        addresses.iter().try_for_each(|&address| self.judge(endpoint, address, leave)).map_err(io::Error::other)?;
+        let stream = TcpStream::connect(&*addresses).await?;
+        stream.set_nodelay(true)?;
+        Ok(stream)
+    }
+
     fn new_client(&self, leave: Leave) -> awc::Client {
         let shared = Arc::new((self.clone(), leave));
         let connect = fn_service(move |target: ConnectInfo<Uri>| {
             let shared = shared.clone();
             async move {
                 let endpoint = format!("{}:{}", target.hostname(), target.port());
-                let addresses: Vec<_> = tokio::net::lookup_host(&endpoint).await.map_err(ConnectError::Io)?.collect();
-                let judged = addresses.iter().try_for_each(|&address| shared.0.judge(&endpoint, address, &shared.1));
-                judged.map_err(|reason| ConnectError::Io(std::io::Error::other(reason)))?;
-                let connection = Connector::default().service().call(target.set_addrs(addresses)).await?;
-                connection.io_ref().set_nodelay(true).map_err(ConnectError::Io)?;
-                Ok(connection)
+                let stream = shared.0.dial(&endpoint, &shared.1).await.map_err(ConnectError::Io)?;
+                Ok(Connection::new(target.request().clone(), stream))
             }
         });
-        // Servers commonly close idle connections after 5 s, and a call on one that is closing fails.
-        let connector =
-            awc::Connector::new().connector(connect).timeout(CONNECT_TIMEOUT).conn_keep_alive(Duration::from_secs(4));
+        let connector = awc::Connector::new().connector(connect).timeout(CONNECT_TIMEOUT).conn_keep_alive(KEEP_IDLE);
         let connector = connector.limit(0).max_http_version(Version::HTTP_11);
         awc::Client::builder().connector(connector).disable_redirects().disable_timeout().no_default_headers().finish()
     }

@@ -27,12 +27,18 @@ impl Proxies {
         if self.trusts(peer) {
             return Some(self.reported(request.headers()).unwrap_or(peer));
         }
-        if request.headers().contains_key(header::X_FORWARDED_FOR) {
+        self.note_untrusted(request);
+        Some(peer)
+    }
+
+    /// Says once why forwarding headers have no effect.
+    pub fn note_untrusted(&self, request: &HttpRequest) {
+        let forwards = || request.headers().keys().any(|name| name.as_str().starts_with("x-forwarded-"));
+        if let Some(peer) = peer(request).filter(|_| !self.warned.is_completed() && forwards()) {
             self.warned.call_once(|| {
-                tracing::warn!(%peer, "ignoring X-Forwarded-For; if this peer is your proxy, name it in --trusted-proxy");
+                tracing::warn!(%peer, "ignoring X-Forwarded headers; if this peer is your proxy, name it in --trusted-proxy");
             });
         }
-        Some(peer)
     }
 
     /// The nearest hop in `X-Forwarded-For` that is not a trusted proxy. Anything before it is the client's own claim.

@@ -1,0 +1,95 @@
+//! HTTPS on the listeners and to the upstream. curl is the client.
+
+use harness::{Options, ROOT_TOKEN, Server};
+use serde_json::json;
+use tokio::process::Command;
+
+use super::Rig;
+use crate::mock_upstream::sha256;
+
+async fn output(command: &mut Command) -> String {
+    let output = command.output().await.unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Options with a new certificate for 127.0.0.1, and the certificate's file.
+async fn with_certificate() -> (Options, String) {
+    let options = Server::options();
+    let [certificate, key] =
+        ["cert.pem", "key.pem"].map(|name| options.directory.path().join(name).display().to_string());
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=tests \
+        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
+    output(Command::new("openssl").args(request.split(' ')).args(["-out", &certificate, "-keyout", &key])).await;
+    (options.set("TLS_CERT", &certificate).set("TLS_KEY", &key), certificate)
+}
+
+fn curl(certificate: &str, token: &str, url: &str) -> Command {
+    let mut curl = Command::new("curl");
+    curl.args(["-q", "--silent", "--show-error", "--fail", "--max-time", "60", "--noproxy", "*"]);
+    curl.args(["--cacert", certificate, "--oauth2-bearer", token, url]);
+    curl
+}
+
+#[tokio::test]
+async fn every_listener_serves_https() {
+    let (options, certificate) = with_certificate().await;
+    let server = options.set("PUBLIC_LISTEN", "127.0.0.1:0").start().await;
+    for (listener, path, text) in [
+        (&server.root, "/v1/product", "anonymous_plan"),
+        (server.public.as_ref().unwrap(), "/.well-known/jwks.json", "keys"),
+        (&server.gateway, "/", "no_upstream"),
+    ] {
+        assert!(listener.url.starts_with("https://"));
+        let body = output(curl(&certificate, ROOT_TOKEN, &format!("{}{path}", listener.url)).arg("--no-fail")).await;
+        assert!(body.contains(text), "{body}");
+    }
+}
+
+#[tokio::test]
+async fn bodies_and_cookies_cross_the_gateway_over_http_1_and_2() {
+    let (options, certificate) = with_certificate().await;
+    let rig = Rig::on(options.set("TLS_ON", "gateway"), json!([])).await;
+    let pem = std::fs::read(&certificate).unwrap();
+    for (flag, version) in [("--http1.1", "1.1"), ("--http2", "2")] {
+        let call = || {
+            let mut curl = curl(&certificate, &rig.key, &format!("{}/file", rig.client.url));
+            curl.args([flag, "--write-out", " %{http_version}"]);
+            curl
+        };
+        assert_eq!(
+            output(call().args(["-H", "Cookie: a=1", "-H", "Cookie: b=2"])).await,
+            format!("{} {version}", sha256(b""))
+        );
+        let seen = rig.upstream.last();
+        assert_eq!(
+            ["cookie", "x-forwarded-proto", "x-forwarded-host", "transfer-encoding"].map(|name| seen.get(name)),
+            [Some("a=1; b=2"), Some("https"), Some(&rig.client.url[8..]), None]
+        );
+        // From standard input, the upload has no declared length.
+        for source in [&certificate, "-"] {
+            let input = std::fs::File::open(&certificate).unwrap();
+            let uploaded = output(call().args(["--upload-file", source]).stdin(input)).await;
+            assert_eq!(uploaded, format!("{} {version}", sha256(&pem)));
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_https_upstream_needs_a_trusted_certificate_for_its_name() {
+    let (options, certificate) = with_certificate().await;
+    let upstream = options.start().await;
+    let trusting = Rig::on(Server::options().env("SSL_CERT_FILE", &certificate), json!([])).await;
+    trusting.configure(json!({"upstream": upstream.url})).await;
+    for _ in 0..3 {
+        assert!(trusting.get("/openapi.json", &[]).await.ok()["paths"].is_object());
+    }
+
+    trusting.configure(json!({"upstream": upstream.url.replace("127.0.0.1", "localhost")})).await;
+    let wary = Rig::start(json!([])).await;
+    wary.configure(json!({"upstream": upstream.url})).await;
+    for rig in [trusting, wary] {
+        rig.get("/healthz", &[]).await.problem(502, "upstream_unreachable");
+        assert!(rig.server.log().contains("certificate"), "{}", rig.server.log());
+    }
+}
