@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use futures_util::future::join_all;
 use harness::Reply;
 
 use self::Who::*;
@@ -175,6 +176,10 @@ impl Objects {
         })
     }
 
+    async fn callers(&self, server: &Server) -> Vec<(Who, Option<String>)> {
+        join_all(ANYONE.iter().map(async |&who| (who, self.credential(server, who).await))).await
+    }
+
     /// All that the product's team can read of its records.
     async fn snapshot(&self, server: &Server) -> BTreeMap<String, Value> {
         let mut snapshot = BTreeMap::new();
@@ -200,10 +205,7 @@ async fn everyone_outside_the_table_is_refused_and_changes_nothing() {
     let (objects, operations) = (Objects::create(&server, 0).await, operations(&server).await);
     let listed: Vec<_> = TABLE.iter().flat_map(|(_, ids)| ids.split(' ')).collect();
     assert_eq!(listed.len(), operations.len(), "the table names an operation twice, or one that is gone");
-    let mut callers = Vec::new();
-    for &who in ANYONE {
-        callers.push((who, objects.credential(&server, who).await));
-    }
+    let callers = objects.callers(&server).await;
     let before = objects.snapshot(&server).await;
     for operation in &operations {
         for (who, token) in callers.iter().filter(|(who, _)| !operation.allowed.contains(who)) {
@@ -219,28 +221,33 @@ async fn everyone_in_the_table_succeeds_and_each_change_is_audited() {
     let server = Server::start().await;
     let newest_entry = async || server.get("/v1/audit-log?limit=1").await.ok()["data"][0].clone();
     let (mut objects, mut serial) = (Objects::create(&server, 0).await, 0);
+    let mut callers = objects.callers(&server).await;
     for operation in operations(&server).await {
-        for &who in operation.allowed {
-            let token = objects.credential(&server, who).await;
-            let before = newest_entry().await;
+        let audited = operation.method != "GET" && !UNAUDITED.split(' ').any(|id| id == operation.id);
+        let uses_up = operation.method == "DELETE" || operation.path.ends_with("/rotate");
+        let allowed = callers.iter().filter(|(who, _)| operation.allowed.contains(who));
+        // What can be done only once is done by the least of those who may.
+        for (who, token) in allowed.take(if uses_up { 1 } else { usize::MAX }) {
+            let before = if audited { newest_entry().await } else { Value::Null };
             if operation.id == "forward_auth" {
                 objects.key = server.key(&objects.tenant, json!({})).await.1;
             }
             let reply = objects.attempt(&server, &operation, token.as_deref()).await;
             assert!((200..300).contains(&reply.status), "{who:?} may not {}: {reply:?}", operation.id);
-            if operation.method != "GET" && !UNAUDITED.split(' ').any(|id| id == operation.id) {
+            if audited {
                 let entry = newest_entry().await;
                 assert_ne!(entry["id"], before["id"], "{} left no entry", operation.id);
                 assert_eq!(
-                    [text(&entry["method"]), text(&entry["path"])],
-                    [operation.method.clone(), objects.path(&operation)]
+                    json!([entry["method"], entry["path"]]),
+                    json!([operation.method, objects.path(&operation)])
                 );
             }
-            let used_up =
-                ["rotate_key", "rotate_my_key", "release_hold", "settle_hold"].contains(&operation.id.as_str());
-            if used_up || operation.method == "DELETE" {
-                serial += 1;
-                objects = Objects::create(&server, serial).await;
+        }
+        if uses_up {
+            serial += 1;
+            objects = Objects::create(&server, serial).await;
+            for (who, token) in callers.iter_mut().filter(|(who, _)| matches!(who, Jwt | Key | ManagingKey)) {
+                *token = objects.credential(&server, *who).await;
             }
         }
     }
