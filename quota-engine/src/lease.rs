@@ -6,6 +6,7 @@
 //! needs no recovery.
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::algorithms::Correction;
 use crate::commit::Slot;
@@ -53,15 +54,15 @@ impl Lease {
         self.slices.iter().find(|slice| slice.counter == counter).map_or(0, |slice| slice.spent)
     }
 
-    fn covers(&self, call: &Call, limits: &[&Limit], now: Timestamp) -> bool {
-        let has_room = |limit: &&Limit| {
+    fn covers<'l>(&self, call: &Call, mut limits: impl Iterator<Item = &'l Limit>, now: Timestamp) -> bool {
+        let has_room = |limit: &Limit| {
             let written = limit.rule_for(&call.account, now);
             let slice = self.slices.iter().find(|slice| slice.counter == limit.counter && slice.written == written);
             slice.is_some_and(|slice| {
                 slice.spent + call.usage.of(limit.meter()).unwrap_or(1) <= self.loan.amount(limit.counter)
             })
         };
-        now < self.loan.until && self.load_factor == call.load_factor() && limits.iter().all(has_room)
+        now < self.loan.until && self.load_factor == call.load_factor() && limits.all(has_room)
     }
 }
 
@@ -88,19 +89,39 @@ pub(crate) struct Seat {
 }
 
 impl Transaction<'_> {
-    /// This node's lease if it covers the call, and otherwise the shared state without this node's or lapsed leases.
-    pub(crate) fn seat(&mut self, call: &Call, subject: Subject, limits: &[&Limit]) -> Seat {
-        let now = self.now();
-        let holder =
-            self.holder().filter(|_| call.hold.is_none() && matches!(subject.part, Part::Whole | Part::Key(_)));
-        if let Some(own) = holder.map(|holder| Subject { holder, ..subject }).filter(|own| self.knows(own)) {
-            let slot = self.open_as_is(own);
-            let state = self.state(slot);
-            if state.lease.as_ref().is_some_and(|lease| lease.covers(call, limits, now.max(state.clock))) {
-                return Seat { subject, slot, wants_lease: false };
+    /// A seat for each subject, and the time of the decision: the latest that any of their states has seen.
+    pub(crate) fn seats(&mut self, call: &Call, limits: &[(&Limit, Subject)]) -> (SmallVec<[Seat; 2]>, Timestamp) {
+        let mut seats: SmallVec<[Seat; 2]> = SmallVec::new();
+        for &(_, subject) in limits {
+            if seats.iter().all(|seat| seat.subject != subject) {
+                seats.push(self.leased_seat(call, subject).unwrap_or_else(|| self.shared_seat(call, subject)));
             }
         }
-        let slot = self.open_as_is(subject);
+        // Giving up a lease opens a shared state, whose later time may end another lease.
+        loop {
+            let now = seats.iter().fold(self.now(), |now, seat| now.max(self.state(seat.slot).clock));
+            let uncovered = seats.iter_mut().find(|seat| {
+                let on_seat = limits.iter().filter(|limit| limit.1 == seat.subject).map(|limit| limit.0);
+                self.state(seat.slot).lease.as_ref().is_some_and(|lease| !lease.covers(call, on_seat, now))
+            });
+            let Some(seat) = uncovered else { return (seats, now) };
+            *seat = self.shared_seat(call, seat.subject);
+        }
+    }
+
+    fn holder_for(&self, call: &Call, subject: Subject) -> Option<u64> {
+        self.holder().filter(|_| call.hold.is_none() && matches!(subject.part, Part::Whole | Part::Key(_)))
+    }
+
+    fn leased_seat(&mut self, call: &Call, subject: Subject) -> Option<Seat> {
+        let own = Subject { holder: self.holder_for(call, subject)?, ..subject };
+        let slot = self.knows(&own).then(|| self.open_as_is(own))?;
+        self.state(slot).lease.is_some().then_some(Seat { subject, slot, wants_lease: false })
+    }
+
+    /// The shared state, without this node's lease and those that have lapsed.
+    fn shared_seat(&mut self, call: &Call, subject: Subject) -> Seat {
+        let (now, holder, slot) = (self.now(), self.holder_for(call, subject), self.open_as_is(subject));
         let own_calls = self.recall(slot, |loan| Some(loan.holder) == holder || loan.until <= now);
         Seat { subject, slot, wants_lease: holder.is_some() && (self.is_contended() || own_calls >= FEWEST_CALLS) }
     }

@@ -147,13 +147,21 @@ impl<S: Store> Committer<S> {
         loop {
             tokio::select! {
                 biased;
-                _ = sweep.tick() => self.at.table.sweep_shard(self.at.clock.now()),
+                _ = sweep.tick() => self.tend().await,
                 received = queue.recv_many(&mut jobs, MAX_BATCH) => match received {
                     0 => return,
                     _ => self.complete(&mut jobs).await,
                 },
             }
             self.health.addresses.store(self.at.table.addresses(), Ordering::Relaxed);
+        }
+    }
+
+    async fn tend(&mut self) {
+        self.at.table.sweep_shard(self.at.clock.now());
+        // A rebuild waits to learn whether a failed commit landed, so an idle node must find out too.
+        if self.store.holder().is_some() && self.health.failing.load(Ordering::Relaxed) {
+            let _ = self.attempt(&mut Vec::new(), 0).await;
         }
     }
 

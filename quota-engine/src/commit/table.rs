@@ -15,7 +15,8 @@ const MAX_PAGED: usize = 100_000;
 pub struct Table {
     /// `None` remembers that a paged subject has no state.
     shards: Vec<HashMap<Subject, Option<Stored>>>,
-    hasher: foldhash::fast::RandomState,
+    /// Fixed, so that the same operations are swept alike in every run. Each shard's own hasher is random.
+    hasher: foldhash::fast::FixedState,
     next_to_sweep: usize,
     addresses: usize,
     max_addresses: usize,

@@ -6,7 +6,11 @@ use foldhash::{HashMap, HashSet};
 
 use super::Table;
 use crate::store::{Access, Group, Stored};
-use crate::{Entry, Part, State, Subject, Timestamp, codec};
+use crate::{Entry, Part, Span, State, Subject, Timestamp, codec};
+
+/// A shared state outlives its use by this much. A node whose clock is behind, or whose commit is slow, would
+/// otherwise take it for absent and spend an ended window again.
+const LINGER: Span = Span::seconds(10);
 
 /// An open subject.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -211,10 +215,10 @@ impl<'t> Transaction<'t> {
             }
             group_of.push(group);
         }
-        let mut scratch = Vec::new();
+        let (mut scratch, linger) = (Vec::new(), if self.holder.is_some() { LINGER } else { Span::ZERO });
         for opened in &opened {
             if let Some(group) = group_of[opened.operation] {
-                groups[group].accesses.push(opened.access(self.now, &mut scratch));
+                groups[group].accesses.push(opened.access(self.now, linger, &mut scratch));
             }
         }
         let fates = group_of.into_iter().zip(&self.operations).map(|(group, operation)| match group {
@@ -227,9 +231,9 @@ impl<'t> Transaction<'t> {
 }
 
 impl Opened<'_> {
-    fn access(&self, now: Timestamp, scratch: &mut Vec<u8>) -> Access {
+    fn access(&self, now: Timestamp, linger: Span, scratch: &mut Vec<u8>) -> Access {
         let before = self.before.and_then(Option::as_ref).map(|stored| &*stored.bytes);
-        let expires_at = self.state.expires_at();
+        let expires_at = self.state.expires_at() + linger;
         let after = (now < expires_at).then(|| {
             scratch.clear();
             self.state.encode_into(scratch);

@@ -13,8 +13,7 @@ pub(crate) use self::verdict::until;
 pub use self::verdict::{Code, Role, Shortfall, Standing, Verdict};
 use crate::commit::Slot;
 use crate::hold::{Debit, Receipt};
-use crate::lease::Seat;
-use crate::{Algorithm, Counter, Entry, Factor, HoldKind, Limit, Rule, Scope, Span, Subject, Timestamp, Transaction};
+use crate::{Algorithm, Counter, Entry, Factor, HoldKind, Limit, Rule, Scope, Span, Timestamp, Transaction};
 
 /// A shed call has no limit to wait for. Load is measured several times within this.
 const SHED_WAIT: Span = Span::seconds(1);
@@ -45,9 +44,8 @@ impl Transaction<'_> {
         if call.share_of.is_some() && limits.iter().any(|(limit, _)| limit.needs_store()) {
             return (Verdict::bare(Code::StoreUnavailable, self.now()), None);
         }
-        let seats = self.seats(call, &limits);
+        let (seats, now) = self.seats(call, &limits);
         let seat_of = |subject| seats.iter().find(|seat| seat.subject == subject).map(|seat| seat.slot);
-        let now = seats.iter().fold(self.now(), |now, seat| now.max(self.state(seat.slot).clock));
         let reputation = self.reputation_factor(call, seat_of(call.home()), now);
         let mut claims: SmallVec<[Claim; 4]> = SmallVec::new();
         while let Some(&(limit, subject)) = limits.get(claims.len()) {
@@ -120,18 +118,6 @@ impl Transaction<'_> {
             let home = home.unwrap_or_else(|| self.open_as_is(call.home()));
             reputation.factor(age, self.state(home).blemish, now)
         })
-    }
-
-    fn seats(&mut self, call: &Call, limits: &[(&Limit, Subject)]) -> SmallVec<[Seat; 2]> {
-        let mut seats: SmallVec<[Seat; 2]> = SmallVec::new();
-        for &(_, subject) in limits {
-            if seats.iter().all(|seat| seat.subject != subject) {
-                let on_subject: SmallVec<[_; 4]> =
-                    limits.iter().filter(|other| other.1 == subject).map(|other| other.0).collect();
-                seats.push(self.seat(call, subject, &on_subject));
-            }
-        }
-        seats
     }
 
     /// Whether the claim's answer depends on how much other nodes have spent of their leases.

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use tokio::sync::{RwLock, watch};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Commit, Group, Store, Swap, Unavailable, applied_entries};
-use crate::{Backlog, Page, Timestamp};
+use crate::{Backlog, Entry, Page, Timestamp, codec};
 
 /// How long a commit is sent again before its callers are told that the store is away.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -54,8 +54,8 @@ pub trait Remote: Send + 'static {
 #[derive(Default)]
 pub struct Gate {
     epoch: watch::Sender<Option<i64>>,
-    /// Held for reading by each commit in flight.
-    commits: RwLock<()>,
+    /// Commits whose outcome is not known yet.
+    commits: watch::Sender<usize>,
     wants_rebuild: AtomicBool,
 }
 
@@ -68,11 +68,11 @@ impl Gate {
         self.epoch.send_replace(Some(epoch));
     }
 
-    /// When this returns, every commit that succeeded is in its backlog, and earlier wishes for a rebuild are met
-    /// by the one that follows.
+    /// When this returns, every commit that landed is in its backlog, and earlier wishes for a rebuild are met
+    /// by the one that follows. A commit in doubt keeps it waiting until the store can be reached.
     pub async fn close(&self) {
         self.epoch.send_replace(None);
-        let _idle = self.commits.write().await;
+        let _ = self.commits.subscribe().wait_for(|commits| *commits == 0).await;
         self.wants_rebuild.store(false, Ordering::SeqCst);
     }
 
@@ -85,6 +85,43 @@ impl Gate {
     }
 }
 
+/// Keeps a gate from closing.
+struct InFlight(Arc<Gate>);
+
+impl InFlight {
+    fn through(gate: &Arc<Gate>) -> Self {
+        gate.commits.send_modify(|commits| *commits += 1);
+        Self(gate.clone())
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.0.commits.send_modify(|commits| *commits -= 1);
+    }
+}
+
+/// A commit whose callers were told that it failed, but which may have landed.
+struct Doubt {
+    epoch: i64,
+    /// What the ledger gets for each group that did.
+    kept: Vec<Vec<u8>>,
+    /// A rebuild without those entries would give their quota out again.
+    _in_flight: InFlight,
+}
+
+/// The entries that a retry would not make again. The quotas that the rest touched are named with no change,
+/// so that the ledger has a total to rebuild them from.
+fn kept_of(group: &Group) -> Vec<u8> {
+    let mut kept = group.lasting.clone();
+    for entry in codec::decode_all(&group.entries) {
+        if let Ok(Entry::Quota { key, .. }) = entry {
+            codec::append(&Entry::Quota { key, change: 0 }, &mut kept);
+        }
+    }
+    kept
+}
+
 /// One writer's side of a shared store. It fills `backlog` itself, so start its limiter without one.
 pub struct SharedStore<R> {
     remote: R,
@@ -92,31 +129,40 @@ pub struct SharedStore<R> {
     sequence: u64,
     gate: Arc<Gate>,
     backlog: Arc<Backlog>,
-    /// The groups' lasting entries, for the commit whose callers were told that it failed, but which may have landed.
-    in_doubt: Option<Vec<Vec<u8>>>,
+    in_doubt: Option<Doubt>,
+    /// Set while operations that waited for a rebuild run again, so that a second one adds no patience.
+    waits_until: Option<Instant>,
     rests_until: Instant,
 }
 
 impl<R: Remote> SharedStore<R> {
     /// `writer` must be new, and above zero.
     pub fn new(remote: R, writer: i64, gate: Arc<Gate>, backlog: Arc<Backlog>) -> Self {
-        Self { remote, writer, sequence: 0, gate, backlog, in_doubt: None, rests_until: Instant::now() }
+        Self {
+            remote,
+            writer,
+            sequence: 0,
+            gate,
+            backlog,
+            in_doubt: None,
+            waits_until: None,
+            rests_until: Instant::now(),
+        }
     }
 
-    /// An empty exchange under the same sequence either finds the doubtful one, or stops it from ever landing.
+    /// An empty exchange under the same sequence and epoch either finds the doubtful one, or shows that it can
+    /// never land.
     async fn resolve_doubt(&mut self, now: Timestamp) -> Result<(), Unavailable> {
-        let Some(lasting) = &self.in_doubt else { return Ok(()) };
-        let _in_flight = self.gate.commits.read().await;
-        let epoch = self.gate.epoch().unwrap_or(0);
+        let Some(Doubt { epoch, ref kept, .. }) = self.in_doubt else { return Ok(()) };
         let probe =
             Exchange { writer: self.writer, sequence: self.sequence, epoch, claims_turn: false, now, groups: &[] };
         if let Reply::Repeat(applied) = self.remote.exchange(&probe).await?
             && applied.contains(&true)
         {
-            // The ledger gets only what a retry would not do again, and the rebuild takes the rest out of the quotas.
-            let kept = lasting.iter().zip(applied).filter(|(_, applied)| *applied).flat_map(|(entries, _)| entries);
-            self.backlog.push(Page { sequence: self.sequence, entries: kept.copied().collect() });
+            // The rebuild takes the rest out of the quotas. Whoever flushes the page must find the wish made.
             self.gate.request_rebuild();
+            let kept = kept.iter().zip(applied).filter(|(_, applied)| *applied).flat_map(|(entries, _)| entries);
+            self.backlog.push(Page { sequence: self.sequence, entries: kept.copied().collect() });
         }
         self.in_doubt = None;
         Ok(())
@@ -124,7 +170,7 @@ impl<R: Remote> SharedStore<R> {
 
     /// `None` if the commit must wait for a new epoch.
     async fn send(&mut self, commit: &Commit<'_>) -> Result<Option<Vec<Swap>>, Unavailable> {
-        let _in_flight = self.gate.commits.read().await;
+        let _in_flight = InFlight::through(&self.gate);
         let Some(epoch) = self.gate.epoch() else { return Ok(None) };
         self.sequence += 1;
         let Commit { groups, now, attempt, .. } = *commit;
@@ -147,7 +193,7 @@ impl<R: Remote> SharedStore<R> {
                 }
                 Err(_) if Instant::now() < deadline => sleep(RESEND_AFTER).await,
                 Err(error) => {
-                    self.in_doubt = Some(groups.iter().map(|group| group.lasting.clone()).collect());
+                    self.in_doubt = Some(Doubt { epoch, kept: groups.iter().map(kept_of).collect(), _in_flight });
                     return Err(error);
                 }
             }
@@ -162,16 +208,18 @@ impl<R: Remote> SharedStore<R> {
     async fn see_through(&mut self, commit: &Commit<'_>) -> Result<Vec<Swap>, Unavailable> {
         self.backlog.check_room()?;
         self.resolve_doubt(commit.now).await?;
-        let (mut epochs, deadline) = (self.gate.epoch.subscribe(), Instant::now() + REBUILD_PATIENCE);
-        loop {
-            if let Some(swaps) = self.send(commit).await? {
-                return Ok(swaps);
-            }
-            let left = deadline.saturating_duration_since(Instant::now());
-            if left.is_zero() || timeout(left, epochs.wait_for(Option::is_some)).await.is_err() {
-                return Err(Unavailable::because("quotas are being rebuilt from the ledger"));
-            }
+        let waited_until = self.waits_until.take();
+        if let Some(swaps) = self.send(commit).await? {
+            return Ok(swaps);
         }
+        let deadline = waited_until.unwrap_or_else(|| Instant::now() + REBUILD_PATIENCE);
+        let (mut epochs, left) = (self.gate.epoch.subscribe(), deadline.saturating_duration_since(Instant::now()));
+        if left.is_zero() || timeout(left, epochs.wait_for(Option::is_some)).await.is_err() {
+            return Err(Unavailable::because("quotas are being rebuilt from the ledger"));
+        }
+        // The operations run again: they may be dated in a period that ended before the rebuild, and was not restored.
+        self.waits_until = (!commit.groups.is_empty()).then_some(deadline);
+        Ok(commit.groups.iter().map(|_| Swap::Conflict(Vec::new())).collect())
     }
 }
 
