@@ -16,5 +16,6 @@ mod properties;
 mod quotas;
 mod scopes;
 mod several_limits;
+mod simulation;
 mod store;
 mod windows;
