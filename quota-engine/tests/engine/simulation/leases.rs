@@ -1,22 +1,10 @@
-//! Leases and commits in doubt, one case at a time, on two nodes and a clock that the tests move.
+//! How leases end.
 
-use std::time::Duration;
+use futures_util::future::join_all;
 
-use futures_util::future::{join, join_all};
-use tokio::time::Instant;
-
-use super::cluster::{Cluster, Node, pause};
-use super::link::Mishap;
+use super::cluster::{Cluster, Node};
+use super::pair::*;
 use crate::harness::*;
-
-fn on_two_nodes(test: impl AsyncFn(&Cluster)) {
-    for seed in 0..10 {
-        Cluster::run(seed, async |cluster| {
-            (0..2).for_each(|_| cluster.add_node());
-            test(cluster).await;
-        });
-    }
-}
 
 /// Races the nodes until one takes a lease, and has it spend five points of that.
 /// Gives the holder's index, the other node, and the points used in all.
@@ -37,25 +25,6 @@ async fn lease(cluster: &Cluster, call: &Call) -> (usize, Node, u64) {
         assert!(allows(&nodes[holder], call).await);
     }
     (holder, nodes[1 - holder].clone(), used + 5)
-}
-
-async fn allows(node: &Node, call: &Call) -> bool {
-    node.limiter.check(call.clone()).await.unwrap().is_allowed()
-}
-
-async fn used(node: &Node, call: &Call) -> u64 {
-    let call = call.clone();
-    node.limiter.run(move |transaction| transaction.explain(&call).limits[0].used).await.unwrap()
-}
-
-async fn has_exactly(node: &Node, call: &Call, room: u64) -> bool {
-    allows(node, &call.cost(room)).await && !allows(node, call).await
-}
-
-fn set_time(cluster: &Cluster, millis: u64) {
-    let mut world = cluster.world();
-    world.origin = START + Span::millis(millis);
-    world.set_clocks();
 }
 
 #[test]
@@ -132,42 +101,5 @@ fn a_reset_gives_back_leased_use() {
         cluster.world().flush_all();
         assert_eq!(Vec::from_iter(cluster.world().quota_totals.values().copied()), [0]);
         assert!(has_exactly(&cluster.node(holder), &call, 10_000).await);
-    });
-}
-
-#[test]
-fn a_clock_that_is_ahead_does_not_reopen_a_window_for_one_that_is_behind() {
-    let call = under([limit("fixed_window", 10, "1s")]);
-    on_two_nodes(async |cluster| {
-        set_time(cluster, 990);
-        cluster.world().nodes[1].ahead = Span::millis(20);
-        let (behind, ahead) = (cluster.node(0), cluster.node(1));
-        assert!(has_exactly(&behind, &call, 10).await);
-        assert_eq!(used(&ahead, &call).await, 0);
-        let verdict = behind.limiter.check(call.clone()).await.unwrap();
-        assert!(!verdict.is_allowed() || verdict.decided_at >= START + seconds(1), "{verdict:?}");
-    });
-}
-
-#[test]
-fn a_rebuild_waits_for_an_idle_nodes_commit_in_doubt() {
-    let call = under([limit("quota", 10, "day")]);
-    on_two_nodes(async |cluster| {
-        let (cut_off, other) = (cluster.node(0), cluster.node(1));
-        assert!(allows(&cut_off, &call).await);
-        let until = Instant::now() + Duration::from_secs(4);
-        cluster.world().outages.push((Some(cut_off.writer), Mishap::ReplyLost, until));
-        let once = |node: &Node| {
-            let call = call.cost(9);
-            node.limiter.run(move |transaction| transaction.decide_once(&call, Attempt::new(b"key", b"")).unwrap())
-        };
-        assert!(once(&cut_off).await.is_err());
-        assert!(once(&other).await.unwrap().is_allowed());
-        cluster.world().lose(0);
-        let (verdict, ()) = join(other.limiter.check(call.clone()), pause(5000)).await;
-        assert!(!verdict.is_ok_and(|verdict| verdict.is_allowed()));
-        assert!(cluster.world().is_quiet());
-        assert_eq!(cluster.world().quota_totals.values().sum::<i128>(), 10);
-        assert_eq!(used(&other, &call).await, 10);
     });
 }

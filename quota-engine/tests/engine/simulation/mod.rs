@@ -4,9 +4,11 @@
 
 mod cluster;
 mod far_side;
+mod faults;
 mod leases;
 mod link;
 mod model;
+mod pair;
 mod schedule;
 
 use std::panic::catch_unwind;
