@@ -1,5 +1,6 @@
 //! The metering reverse proxy. It streams both ways, and forwards the very path that it priced.
 
+mod client;
 mod exchange;
 mod headers;
 mod pool;
@@ -13,6 +14,7 @@ use actix_web::http::header::ACCESS_CONTROL_REQUEST_METHOD;
 use actix_web::web::{Data, Payload};
 use actix_web::{HttpRequest, HttpResponse, ResponseError};
 
+use self::client::Client;
 use self::exchange::{Exchange, SLOT_LEASE};
 use self::pool::Pool;
 use self::upstream::Outgoing;
@@ -26,8 +28,22 @@ pub async fn proxy(
     admission: Data<Admission>,
     catalogs: Data<Catalogs>,
 ) -> Result<HttpResponse> {
-    let catalog = catalogs.for_host(peer::host(&request))?;
-    let address = admission.core.proxies.client(&request);
+    let client = Client::new(&request, payload);
+    tokio::select! {
+        biased;
+        response = relay(&request, client.clone(), &admission, &catalogs) => response,
+        () = client.left() => Err(Problem::new(400, "client_left", "the client closed the call")),
+    }
+}
+
+async fn relay(
+    request: &HttpRequest,
+    client: Client,
+    admission: &Admission,
+    catalogs: &Catalogs,
+) -> Result<HttpResponse> {
+    let catalog = catalogs.for_host(peer::host(request))?;
+    let address = admission.core.proxies.client(request);
     let preflight = admission::is_preflight(request.method().as_str(), request.headers());
     // A preflight goes where the call that it announces would go.
     let announced = request.headers().get(ACCESS_CONTROL_REQUEST_METHOD).filter(|_| preflight);
@@ -39,7 +55,7 @@ pub async fn proxy(
         holding: Holding::Watched(SLOT_LEASE),
         ..Inquiry::from_headers(request.headers(), &catalog)
     };
-    let Ok((path, upstream)) = destination(&request, &catalog, method) else {
+    let Ok((path, upstream)) = destination(request, &catalog, method) else {
         return Ok(admission::refusal(&admission.decide(&catalog, inquiry).await, &catalog));
     };
     let upstream = upstream.ok_or_else(|| {
@@ -53,8 +69,8 @@ pub async fn proxy(
         pool: Pool::of(&catalog, &admission.core.outbound),
         upstream,
         path,
-        request: &request,
-        headers: headers::for_upstream(&request, &admission.core.proxies, address),
+        request,
+        headers: headers::for_upstream(request, &admission.core.proxies, address),
         header_timeout: catalog.settings.header_timeout.into(),
     };
     if preflight && !admission.blocks(&catalog, address) {
@@ -71,10 +87,10 @@ pub async fn proxy(
     headers::identify(&mut outgoing.headers, &decision);
     exchange.forward(admission.loads.begin_call(&catalog));
     let started = Instant::now();
-    let mut response = match outgoing.send(Some(payload)).await {
+    let mut response = match outgoing.send(Some(client.clone())).await {
         Ok(answer) => {
             exchange.answered(answer.head.status, &answer.head.headers, started.elapsed()).await;
-            response::stream(&request, answer, exchange, catalog.settings.idle_timeout.into())
+            response::stream(request, client, answer, exchange, catalog.settings.idle_timeout.into())
         }
         Err(problem) => {
             exchange.failed(&problem, started.elapsed()).await;

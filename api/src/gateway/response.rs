@@ -8,8 +8,9 @@ use actix_web::http::header::{self, HeaderValue};
 use actix_web::http::{ConnectionType, Method, StatusCode, Version};
 use actix_web::web::Bytes;
 use actix_web::{HttpRequest, HttpResponse};
-use futures_util::{Stream, stream};
+use futures_util::{Stream, StreamExt, stream};
 
+use super::client::Client;
 use super::exchange::Exchange;
 use super::headers;
 use super::upstream::Answer;
@@ -22,7 +23,13 @@ pub fn head(answer: &Answer) -> HttpResponse {
     response
 }
 
-pub fn stream(request: &HttpRequest, answer: Answer, mut exchange: Exchange, idle: Duration) -> HttpResponse {
+pub fn stream(
+    request: &HttpRequest,
+    client: Client,
+    answer: Answer,
+    mut exchange: Exchange,
+    idle: Duration,
+) -> HttpResponse {
     let mut response = head(&answer);
     match answer.head.status {
         StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED => {
@@ -38,6 +45,7 @@ pub fn stream(request: &HttpRequest, answer: Answer, mut exchange: Exchange, idl
     }
     let length = headers::declared_length(&answer.head.headers);
     let body = metered(answer, exchange, if request.method() == Method::HEAD { Some(0) } else { length }, idle);
+    let body = body.take_until(client.left());
     if let Some(length) = length {
         return response.set_body(SizedStream::new(length, body)).map_into_boxed_body();
     }

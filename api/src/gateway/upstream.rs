@@ -13,10 +13,11 @@ use actix_web::HttpRequest;
 use actix_web::body::BodySize;
 use actix_web::http::header::{self, HeaderMap, HeaderValue};
 use actix_web::http::{ConnectionType, Method, StatusCode, Version};
-use actix_web::web::{Bytes, BytesMut, Payload};
+use actix_web::web::{Bytes, BytesMut};
 use futures_util::{FutureExt, StreamExt};
 use url::Url;
 
+use super::client::Client;
 use super::headers;
 use super::pool::{self, Pool};
 use super::wire::{Stage, Upload, Wire};
@@ -37,8 +38,8 @@ pub struct Outgoing<'a> {
 
 impl Outgoing<'_> {
     /// Tries another upstream if one cannot be reached, which is safe because nothing was sent.
-    pub async fn send(&self, payload: Option<Payload>) -> Result<Answer> {
-        let (size, mut upload) = payload.map_or((BodySize::None, None), |payload| self.body(payload));
+    pub async fn send(&self, client: Option<Client>) -> Result<Answer> {
+        let (size, mut upload) = client.map_or((BodySize::None, None), |client| self.body(client));
         // A WebSocket's frames wait for the 101. An upstream that refused it would read them as unmetered calls.
         let mut frames = upload.take_if(|_| size == BodySize::None);
         let repeatable = upload.is_none() && self.request.method().is_safe();
@@ -90,8 +91,8 @@ impl Outgoing<'_> {
     }
 
     /// How the client's body is framed, and its pieces. Pieces without a size are a WebSocket's frames.
-    fn body(&self, payload: Payload) -> (BodySize, Option<Upload>) {
-        let (headers, mut pieces) = (self.request.headers(), payload.peekable());
+    fn body(&self, client: Client) -> (BodySize, Option<Upload>) {
+        let (headers, mut pieces) = (self.request.headers(), client.peekable());
         let chunked = match self.request.version() {
             // HTTP/2 announces no body: there is one unless the stream has ended.
             Version::HTTP_2 => !matches!(Pin::new(&mut pieces).peek().now_or_never(), Some(None)),

@@ -1,10 +1,13 @@
 //! HTTPS on the listeners and to the upstream. curl is the client.
 
+use std::process::Stdio;
+
 use harness::{Options, ROOT_TOKEN, Server};
 use serde_json::json;
+use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 
-use super::Rig;
+use super::{CHUNKED, Rig, slots};
 use crate::mock_upstream::sha256;
 
 async fn output(command: &mut Command) -> String {
@@ -72,6 +75,25 @@ async fn bodies_and_cookies_cross_the_gateway_over_http_1_and_2() {
             let uploaded = output(call().args(["--upload-file", source]).stdin(input)).await;
             assert_eq!(uploaded, format!("{} {version}", sha256(&pem)));
         }
+    }
+}
+
+#[tokio::test]
+async fn an_http_2_client_that_leaves_frees_its_slot() {
+    let (options, certificate) = with_certificate().await;
+    let rig = Rig::on(options.set("TLS_ON", "gateway"), json!([slots(1)])).await;
+    for answered in [false, true] {
+        let mut call = curl(&certificate, &rig.key, &format!("{}/manual", rig.client.url));
+        let mut client =
+            call.args(["--http2", "--no-buffer"]).stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+        let (_, mut upstream) = rig.upstream.next().await;
+        if answered {
+            upstream.send(format!("{CHUNKED}\r\n1\r\na\r\n")).await;
+            assert_eq!(client.stdout.as_mut().unwrap().read_u8().await.unwrap(), b'a');
+        }
+        drop(client);
+        assert_eq!(upstream.rest().await, "");
+        rig.comes_to_use(&[0]).await;
     }
 }
 

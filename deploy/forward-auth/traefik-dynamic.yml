@@ -1,6 +1,6 @@
 # Traefik asks Tallygate about each call, then forwards it. This is dynamic configuration for the file provider:
 #
-#   traefik --entrypoints.web.address=127.0.0.1:8088 --providers.file.filename=traefik.yml \
+#   traefik --entrypoints.web.address=127.0.0.1:8088 --providers.file.filename=traefik-dynamic.yml \
 #     --global.checknewversion=false --global.sendanonymoususage=false
 #
 #   Tallygate   127.0.0.1:8080, started with --trusted-proxy 127.0.0.1
