@@ -309,6 +309,7 @@ impl Cluster {
             return false;
         }
         let mut world = self.world();
+        world.set_clocks();
         world.nodes.iter().for_each(|node| node.gate.open(epoch));
         world.rebuilding = false;
         world.history.seen.rebuilds += 1;
