@@ -44,19 +44,23 @@ impl Transaction<'_> {
         if call.share_of.is_some() && limits.iter().any(|(limit, _)| limit.needs_store()) {
             return (Verdict::bare(Code::StoreUnavailable, self.now()), None);
         }
-        let (seats, now) = self.seats(call, &limits);
-        let seat_of = |subject| seats.iter().find(|seat| seat.subject == subject).map(|seat| seat.slot);
-        let reputation = self.reputation_factor(call, seat_of(call.home()), now);
-        let mut claims: SmallVec<[Claim; 4]> = SmallVec::new();
-        while let Some(&(limit, subject)) = limits.get(claims.len()) {
-            let claim = self.judge(call, limit, seat_of(subject).expect("each subject has a seat"), reputation, now);
-            if self.needs_what_is_lent(&claim, now) {
-                self.recall(claim.slot, |_| true);
-                claims.clear();
-            } else {
+        let (seats, now, reputation, claims) = 'judging: loop {
+            let (seats, now) = self.seats(call, &limits);
+            let seat_of = |subject| seats.iter().find(|seat| seat.subject == subject).map(|seat| seat.slot);
+            let reputation = self.reputation_factor(call, seat_of(call.home()), now);
+            let mut claims: SmallVec<[Claim; 4]> = SmallVec::new();
+            for &(limit, subject) in &limits {
+                let slot = seat_of(subject).expect("each subject has a seat");
+                let claim = self.judge(call, limit, slot, reputation, now);
+                if self.needs_what_is_lent(&claim, now) {
+                    // This can move the state's time on, so even the seats are chosen again.
+                    self.recall(slot, |_| true);
+                    continue 'judging;
+                }
                 claims.push(claim);
             }
-        }
+            break (seats, now, reputation, claims);
+        };
 
         let mut verdict = verdict_of(&claims, now);
         if verdict.is_allowed() && call.is_shed() {

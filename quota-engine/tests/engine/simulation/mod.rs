@@ -58,6 +58,12 @@ fn limits_and_the_ledger_hold_through_every_schedule() {
 }
 
 #[test]
+fn a_call_is_dated_no_earlier_than_the_leases_that_it_took_back() {
+    // The first schedule that shows it, and later than the usual run reaches.
+    simulate(13_484).check();
+}
+
+#[test]
 fn a_seed_gives_the_same_trace_twice() {
     for seed in 0..40 {
         assert!(simulate(seed) == simulate(seed), "seed {seed} gave two traces");
