@@ -8,6 +8,7 @@ package_of() {
   case $1 in
     cc) echo build-essential ;;
     initdb) echo postgresql ;;
+    redis-cli) echo redis-tools ;;
     psql) echo postgresql-client ;;
     *) echo "$1" ;;
   esac
@@ -66,27 +67,39 @@ unprivileged() {
   fi
 }
 
+# Each of these takes a directory for the server to live in.
+create_postgres() {
+  if ((EUID == 0)); then chown nobody "$1"; fi
+  (cd / && unprivileged initdb --pgdata "$1/postgres" --username tests --auth trust --encoding UTF8 --no-locale --no-sync >/dev/null)
+}
+
+run_postgres() {
+  (cd / && unprivileged pg_ctl --pgdata "$1/postgres" --log "$1/postgres.log" --wait --silent start \
+    --options "-p $2 -c listen_addresses=127.0.0.1 -k '' -c max_connections=400 -c fsync=${POSTGRES_FSYNC:-off}")
+}
+
+stop_postgres() {
+  if [[ -f $1/postgres/postmaster.pid ]]; then
+    (cd / && unprivileged pg_ctl --pgdata "$1/postgres" --mode immediate --silent stop)
+  fi
+}
+
 start_postgres() {
-  local data=$scratch/postgres port
-  mkdir "$data"
-  if ((EUID == 0)); then chown nobody "$scratch" "$data"; fi
-  (cd / && unprivileged initdb --pgdata "$data" --username tests --auth trust --encoding UTF8 --no-locale --no-sync >/dev/null)
+  local port
+  create_postgres "$scratch"
   for _ in {1..20}; do
     port=$((10000 + RANDOM % 10000))
-    if (cd / && unprivileged pg_ctl --pgdata "$data" --log "$data/log" --wait --silent start \
-      --options "-p $port -c listen_addresses=127.0.0.1 -k '' -c max_connections=300 -c fsync=${POSTGRES_FSYNC:-off}"); then
+    if run_postgres "$scratch" "$port"; then
       export TEST_POSTGRES_URL=postgres://tests@127.0.0.1:$port
       return
     fi
   done
-  cat "$data/log" >&2
+  cat "$scratch/postgres.log" >&2
   exit 1
 }
 
 clean_up() {
-  if [[ -f $scratch/postgres/postmaster.pid ]]; then
-    (cd / && unprivileged pg_ctl --pgdata "$scratch/postgres" --mode immediate --silent stop)
-  fi
+  stop_postgres "$scratch"
   rm -rf "$scratch"
 }
 trap clean_up EXIT

@@ -5,6 +5,7 @@
 mod admission;
 mod auth;
 mod catalog;
+mod cluster;
 mod gateway;
 mod jwt;
 mod keys;
@@ -42,6 +43,8 @@ enum Command {
     Serve(Box<Config>),
     /// Replace a lost root token, and print the new one. The server may be running
     ResetAdminToken(Stores),
+    /// Compare each running quota's state with the ledger and the journals. It changes nothing, and fails if any differ
+    Reconcile(Stores),
     /// Print the OpenAPI document
     Openapi,
 }
@@ -53,6 +56,7 @@ async fn main() -> ExitCode {
         .with_targets([("tallygate", Level::INFO), ("quota_engine", Level::INFO)])
         .with_default(Level::WARN);
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).finish().with(own_news).init();
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     match run(Command::parse()).await {
         Ok(()) => ExitCode::SUCCESS,
         Err(Fatal(message)) => {
@@ -65,6 +69,13 @@ async fn main() -> ExitCode {
 async fn run(command: Command) -> Result<(), Fatal> {
     let output = match command {
         Command::Serve(config) => return server::serve(*config).await,
+        Command::Reconcile(stores) => match cluster::reconcile(&stores).await? {
+            (report, true) => report,
+            (report, false) => {
+                writeln!(std::io::stdout(), "{report}")?;
+                return Err(Fatal::new("the limit state and the ledger differ"));
+            }
+        },
         Command::Openapi => server::openapi().to_pretty_json()?,
         Command::ResetAdminToken(stores) => {
             if std::env::var_os("TALLYGATE_ADMIN_TOKEN").is_some() {

@@ -15,7 +15,12 @@ impl MigrationTrait for Migration {
         for index in indexes() {
             manager.create_index(index).await?;
         }
-        Ok(())
+        let first_epoch = Query::insert()
+            .into_table("epochs")
+            .columns(["id", "epoch", "rebuilt"])
+            .values_panic([1.into(), 1.into(), 0.into()])
+            .to_owned();
+        manager.execute(first_epoch).await
     }
 }
 
@@ -26,9 +31,13 @@ fn installation() -> Vec<TableCreateStatement> {
             int("id"), blob_null("root_token_hash"), blob("secret_key_check"), int_null("test_now"),
             int_null("journal"), int("revision"),
         ]),
-        table("changes", &["revision", "position"], [int("revision"), int("position"), text("change")]),
+        table("changes", &["revision", "position"], [int("revision"), int("position"), text("change"), int("made_at")]),
         table("idempotent_replies", &["key_hash"], [
             blob("key_hash"), blob("fingerprint"), int("status"), blob("sealed_body"), int("expires_at"),
+        ]),
+        table("epochs", &["id"], [int("id"), int("epoch"), int("rebuilt")]),
+        table("nodes", &["id"], [
+            int("id"), int("journal"), int("acknowledged_epoch"), int("flushed_revision"), text("load"), int("seen_at"),
         ]),
         table("signing_keys", &["id"], [int("id"), blob("sealed_key"), int("created_at"), int_null("retired_at")]),
     ]
@@ -101,6 +110,7 @@ fn indexes() -> Vec<IndexCreateStatement> {
         index("idempotent_replies", &["expires_at"]),
         index("usage", &["product_id", "starts_at"]),
         index("penalties", &["product_id", "ends_at"]),
+        index("penalties", &["subject", "ends_at"]),
         index("penalties", &["product_id", "tenant_id", "id"]),
     ]
 }

@@ -10,6 +10,7 @@ mod gateway;
 mod holds;
 mod main_job;
 mod mock_upstream;
+mod nodes;
 mod operations;
 mod penalties;
 mod pushed_load;

@@ -8,7 +8,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::{Client, Database, Process, eventually};
+use crate::{Client, Database, Process, Redis, eventually};
 
 pub const ROOT_TOKEN: &str = "root-token-for-tests-0123456789abcdef";
 /// Where the test clock starts.
@@ -27,6 +27,8 @@ pub fn binary() -> PathBuf {
 #[derive(Clone, Default)]
 pub struct Stores {
     pub postgres: Option<Arc<Database>>,
+    /// One server, a Cluster's shards, or none.
+    pub redis: Arc<[Redis]>,
 }
 
 impl Stores {
@@ -35,12 +37,22 @@ impl Stores {
         match std::env::var("TEST_STORES").as_deref() {
             Ok("sqlite") => Self::default(),
             Ok("postgres") => Self::postgres(),
+            Ok("redis") => Self::redis(),
+            Ok("cluster") => Self::cluster(),
             other => panic!("TEST_STORES is {other:?}; use tests/run"),
         }
     }
 
     pub fn postgres() -> Self {
-        Self { postgres: Some(Database::create().into()) }
+        Self { postgres: Some(Database::create().into()), ..Self::default() }
+    }
+
+    pub fn redis() -> Self {
+        Self { redis: [Redis::start()].into(), ..Self::postgres() }
+    }
+
+    pub fn cluster() -> Self {
+        Self { redis: Redis::cluster().into(), ..Self::postgres() }
     }
 }
 
@@ -58,9 +70,11 @@ impl Options {
     /// With the test clock, the root token and free ports.
     pub fn on(stores: Stores) -> Self {
         let database_url = stores.postgres.as_ref().map(|database| database.url.clone());
+        let redis_url = stores.redis.first().map(Redis::url);
         let options = Self { stores, directory: TempDir::new().unwrap().into(), settings: Vec::new() };
         let options = options.set("LISTEN", "127.0.0.1:0").set("GATEWAY_LISTEN", "127.0.0.1:0").set("WORKERS", "2");
         let options = options.set("TEST_CLOCK", START).set("ADMIN_TOKEN", ROOT_TOKEN);
+        let options = redis_url.iter().fold(options, |options, url| options.set("REDIS_URL", url));
         database_url.iter().fold(options, |options, url| options.set("DATABASE_URL", url).set("SECRET_KEY", SECRET_KEY))
     }
 
@@ -82,6 +96,12 @@ impl Options {
 
     pub fn real_clock(self) -> Self {
         self.unset("TEST_CLOCK")
+    }
+
+    /// Makes the system's clock seem ahead, by an offset such as `+1h`.
+    pub fn clock_ahead(self, offset: &str) -> Self {
+        let library = std::env::var("TEST_FAKETIME_LIBRARY").expect("TEST_FAKETIME_LIBRARY is not set; use tests/run");
+        self.env("LD_PRELOAD", &library).env("FAKETIME", offset).env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
     }
 
     /// The same, with a new and empty data directory.

@@ -235,7 +235,8 @@ pub async fn check_batch(
     if let Some(attempt) = attempt {
         // Claimed first, so that a reused key spends nothing even where the earlier batch was shorter.
         admission
-            .limiter
+            .limiters
+            .of(access.product)
             .run(move |transaction| transaction.claim(access.product, attempt))
             .await?
             .map_err(|_| Problem::key_reused())?;

@@ -1,14 +1,18 @@
 //! Taking a prepared call through the engine, and noting the outcome.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use actix_web::web::Data;
 use futures_util::future::{Either, ready};
-use quota_engine::{Attempt, Code, KeyReused, Limiter, Receipt, Span, Timestamp, Transaction, Verdict};
+use quota_engine::{
+    Attempt, Call, Code, KeyReused, Limiter, Receipt, Span, Timestamp, Transaction, Unavailable, Verdict,
+};
 
 use super::inquiry::{Facts, Work};
 use super::{Credentials, Holding, Inquiry};
 use crate::catalog::Catalog;
+use crate::cluster::Limiters;
 use crate::load::Loads;
 use crate::platform::{Core, Denial};
 use crate::traffic::{Sighting, Traffic};
@@ -16,7 +20,7 @@ use crate::traffic::{Sighting, Traffic};
 pub struct Admission {
     pub core: Data<Core>,
     pub credentials: Data<Credentials>,
-    pub limiter: Data<Limiter>,
+    pub limiters: Data<Limiters>,
     pub loads: Data<Loads>,
     pub traffic: Data<Traffic>,
 }
@@ -26,11 +30,11 @@ pub struct Decision {
     pub verdict: Verdict,
     /// Why the call was refused, where no limit is the reason.
     pub reason: Option<&'static str>,
-    /// For an allowed call whose end the inquirer watches.
-    pub receipt: Option<Box<Receipt>>,
+    /// For an allowed call whose end the inquirer watches, with the limiter that admitted it.
+    pub receipt: Option<(Arc<Receipt>, Limiter)>,
 }
 
-type Outcome = Result<(Verdict, Option<Box<Receipt>>), KeyReused>;
+type Outcome = Result<(Verdict, Option<Arc<Receipt>>), KeyReused>;
 
 impl Admission {
     pub async fn decide(&self, catalog: &Catalog, inquiry: Inquiry<'_>) -> Decision {
@@ -46,19 +50,42 @@ impl Admission {
     ) -> impl Future<Output = Result<Decision, KeyReused>> + use<'s> {
         let (started, now) = (Instant::now(), self.core.clock.now());
         let watched = matches!(inquiry.holding, Holding::Watched(_));
-        let (facts, work) = self.prepare(catalog, inquiry, now).await;
+        let (facts, mut work) = self.prepare(catalog, inquiry, now).await;
+        if !self.core.feed.is_fresh(started) {
+            work = Work::TurnAway(None, Denial::UNAVAILABLE);
+        }
         let denial = match work {
             Work::Decide(_) => None,
             Work::Refuse(_, denial) | Work::TurnAway(_, denial) => Some(denial),
             Work::Blocked { .. } => Some(Denial { code: Code::Banned, reason: "calls from this address are blocked" }),
         };
+        let (work, mut limiter) = (Arc::new(work), self.limiters.of(facts.product));
         let outcome = match work.settled(now) {
             Some(verdict) => Either::Left(ready(Ok(Ok((verdict, None))))),
-            None => Either::Right(self.limiter.run(move |transaction| work.run(transaction, attempt, watched))),
+            None if self.limiters.stand_in(facts.product).is_some() => {
+                Either::Left(ready(Err(Unavailable::because("Redis is away"))))
+            }
+            None => {
+                let work = work.clone();
+                Either::Right(limiter.run(move |transaction| work.run(transaction, attempt, watched)))
+            }
         };
         async move {
+            let mut outcome = outcome.await;
+            // An idempotent call is never decided alone, since only Redis knows whether it has been already.
+            if let (Err(_), Work::Decide(call), None) = (&outcome, &*work, attempt)
+                && let Some((local, nodes)) = self.limiters.stand_in(facts.product)
+            {
+                let counts_quota = call.limits().any(|limit| limit.rule.is_quota());
+                let alone = Work::Decide(Call { share_of: Some(nodes), ..call.clone() });
+                (limiter, outcome) = (local, local.run(move |transaction| alone.run(transaction, None, watched)).await);
+                if counts_quota && matches!(&outcome, Ok(Ok((verdict, _))) if verdict.is_allowed()) {
+                    self.limiters.note_fallback_use();
+                }
+            }
             let undecided = |_| Ok((Verdict::bare(denial.unwrap_or(Denial::UNAVAILABLE).code, now), None));
-            let (verdict, receipt) = outcome.await.unwrap_or_else(undecided)?;
+            let (verdict, receipt) = outcome.unwrap_or_else(undecided)?;
+            let receipt = receipt.map(|receipt| (receipt, limiter.clone()));
             let reason = denial.filter(|denial| denial.code == verdict.code).map(|denial| denial.reason);
             let decision = Decision { facts, verdict, reason, receipt };
             self.traffic.note(&decision.sighting(), started.elapsed());
@@ -84,7 +111,7 @@ impl Work {
         let verdict = match (self, attempt) {
             (Self::Decide(call), None) => {
                 let (verdict, receipt) = transaction.decide(call);
-                return Ok((verdict, receipt.filter(|_| watched).map(Box::new)));
+                return Ok((verdict, receipt.filter(|_| watched).map(Arc::new)));
             }
             (Self::Decide(call), Some(attempt)) => transaction.decide_once(call, attempt)?,
             (Self::Refuse(call, denial), _) => transaction.refuse(call, denial.code),

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use actix_web::web::{Data, Json, Path, Payload};
 use actix_web::{get, post};
 use quota_engine::{
-    Ending, HoldId, HoldStatus, HoldView, Invalid, Limiter, Name, POINTS, REQUESTS, Span, Timestamp, Transaction,
+    Ending, HoldId, HoldStatus, HoldView, Invalid, Name, POINTS, REQUESTS, Span, Timestamp, Transaction,
 };
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::auth::Checker;
 use crate::catalog::{Catalog, Catalogs, check_quantity};
+use crate::cluster::Limiters;
 use crate::platform::input::{NoFields, read};
 use crate::platform::{Problem, Result};
 
@@ -67,9 +68,10 @@ pub(super) fn check_amounts(amounts: &BTreeMap<Name, u64>, catalog: &Catalog) ->
 }
 
 async fn with_hold(
-    limiter: &Limiter,
+    limiters: &Limiters,
+    product: i64,
     id: &str,
-    work: impl Fn(&mut Transaction, HoldId) -> Option<HoldView> + Send + 'static,
+    work: impl Fn(&mut Transaction, HoldId) -> Option<HoldView> + Clone + Send + 'static,
 ) -> Result<Json<Hold>> {
     let missing = || Problem::not_found("hold", id);
     let parsed = id
@@ -77,8 +79,15 @@ async fn with_hold(
         .and_then(|digits| hex::FromHex::from_hex(digits).ok())
         .map(HoldId)
         .ok_or_else(missing)?;
-    let HoldView { status, expires_at, usage } =
-        limiter.run(move |transaction| work(transaction, parsed)).await?.ok_or_else(missing)?;
+    let work = move |transaction: &mut Transaction| work(transaction, parsed);
+    let mut found = limiters.of(product).run(work.clone()).await;
+    if let (Ok(None) | Err(_), Some(local)) = (&found, limiters.local())
+        && let Some(hold) = local.run(work).await?
+    {
+        limiters.note_fallback_use();
+        found = Ok(Some(hold));
+    }
+    let HoldView { status, expires_at, usage } = found?.ok_or_else(missing)?;
     let usage = usage.custom.into_iter().chain([(POINTS.into(), usage.points)]).collect();
     Ok(Json(Hold { id: id.into(), status, expires_at, usage }))
 }
@@ -92,15 +101,17 @@ async fn with_hold(
 pub async fn settle_hold(
     Checker(access): Checker,
     payload: Payload,
-    limiter: Data<Limiter>,
+    limiters: Data<Limiters>,
     catalogs: Data<Catalogs>,
     id: Path<String>,
 ) -> Result<Json<Hold>> {
     let Settlement { usage } = read(payload).await?;
     check_amounts(&usage, &*catalogs.get(access.product)?)?;
     let ending = Ending::Settled(usage.clone());
-    let hold =
-        with_hold(&limiter, &id, move |transaction, id| transaction.end_hold(access.product, id, &ending)).await?;
+    let hold = with_hold(&limiters, access.product, &id, move |transaction, id| {
+        transaction.end_hold(access.product, id, &ending)
+    })
+    .await?;
     match usage.iter().all(|(meter, amount)| hold.usage.get(meter) == Some(amount)) {
         true => Ok(hold),
         false => Err(Problem::conflict("the hold was settled with other amounts; they stand")),
@@ -115,11 +126,14 @@ pub async fn settle_hold(
 pub async fn release_hold(
     Checker(access): Checker,
     payload: Payload,
-    limiter: Data<Limiter>,
+    limiters: Data<Limiters>,
     id: Path<String>,
 ) -> Result<Json<Hold>> {
     read::<NoFields>(payload).await?;
-    with_hold(&limiter, &id, move |transaction, id| transaction.end_hold(access.product, id, &Ending::Released)).await
+    with_hold(&limiters, access.product, &id, move |transaction, id| {
+        transaction.end_hold(access.product, id, &Ending::Released)
+    })
+    .await
 }
 
 /// Extend a hold
@@ -130,12 +144,14 @@ pub async fn release_hold(
 pub async fn extend_hold(
     Checker(access): Checker,
     payload: Payload,
-    limiter: Data<Limiter>,
+    limiters: Data<Limiters>,
     id: Path<String>,
 ) -> Result<Json<Hold>> {
     let ttl = read::<Extension>(payload).await?.ttl.map(|ttl| check_ttl("ttl", ttl)).transpose()?;
-    let hold =
-        with_hold(&limiter, &id, move |transaction, id| transaction.extend_hold(access.product, id, ttl)).await?;
+    let hold = with_hold(&limiters, access.product, &id, move |transaction, id| {
+        transaction.extend_hold(access.product, id, ttl)
+    })
+    .await?;
     if hold.status == HoldStatus::Open { Ok(hold) } else { Err(Problem::conflict("the hold has expired or ended")) }
 }
 
@@ -144,6 +160,6 @@ pub async fn extend_hold(
 /// It is remembered for 7 days after it expires.
 #[utoipa::path(tag = "Deciding", responses((status = 200, description = "The hold", body = Hold)))]
 #[get("/v1/holds/{id}")]
-pub async fn get_hold(Checker(access): Checker, limiter: Data<Limiter>, id: Path<String>) -> Result<Json<Hold>> {
-    with_hold(&limiter, &id, move |transaction, id| transaction.hold(access.product, id)).await
+pub async fn get_hold(Checker(access): Checker, limiters: Data<Limiters>, id: Path<String>) -> Result<Json<Hold>> {
+    with_hold(&limiters, access.product, &id, move |transaction, id| transaction.hold(access.product, id)).await
 }

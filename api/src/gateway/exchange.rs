@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use actix_web::http::StatusCode;
 use actix_web::http::header::HeaderMap;
-use actix_web::web::Data;
 use quota_engine::{Ending, HoldId, Limiter, Receipt, Span, Transaction};
 use tokio::task::JoinHandle;
 
@@ -24,7 +23,7 @@ const STEP_WITHOUT_STORE: Span = Span::millis(100);
 
 /// Dropping it ends the call, so a client that hangs up frees its slot at once.
 pub struct Exchange {
-    limiter: Data<Limiter>,
+    limiter: Limiter,
     receipt: Arc<Receipt>,
     /// The product and id of a hold that the upstream can settle too.
     stored_hold: Option<(i64, HoldId)>,
@@ -35,8 +34,8 @@ pub struct Exchange {
 
 impl Exchange {
     /// `None` if the call was refused.
-    pub fn begin(limiter: &Data<Limiter>, decision: &mut Decision) -> Option<Self> {
-        let receipt: Arc<Receipt> = decision.receipt.take()?.into();
+    pub fn begin(decision: &mut Decision) -> Option<Self> {
+        let (receipt, limiter) = decision.receipt.take()?;
         let reserves = decision.facts.route.as_ref().is_some_and(|route| !route.reserve.is_empty());
         let slots = decision.verdict.hold.filter(|_| receipt.takes_slots()).map(|id| {
             let (limiter, receipt) = (limiter.clone(), receipt.clone());
@@ -49,7 +48,7 @@ impl Exchange {
             (id, actix_web::rt::spawn(renew))
         });
         let stored_hold = decision.verdict.hold.filter(|_| reserves).map(|id| (decision.facts.product, id));
-        Some(Self { limiter: limiter.clone(), receipt, stored_hold, slots, in_flight: None, forwarded: false })
+        Some(Self { limiter, receipt, stored_hold, slots, in_flight: None, forwarded: false })
     }
 
     /// From here on the upstream does the work, so the call is billed even if the client leaves.

@@ -80,7 +80,7 @@ async fn relay(
     }
 
     let mut decision = admission.decide(&catalog, inquiry).await;
-    let Some(mut exchange) = Exchange::begin(&admission.limiter, &mut decision) else {
+    let Some(mut exchange) = Exchange::begin(&mut decision) else {
         return Ok(admission::refusal(&decision, &catalog));
     };
     decision.wait_out_delay().await;

@@ -1,6 +1,6 @@
 //! The embedded store: a synced SQLite file that takes each commit as one row.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -12,7 +12,7 @@ use sea_orm::{
     QuerySelect, Statement, TransactionTrait,
 };
 
-use super::SoleNode;
+use super::Claim;
 use crate::platform::db::{self, ROWS_PER_STATEMENT, Row, table};
 use crate::platform::ids;
 use crate::platform::problem::Fatal;
@@ -61,6 +61,11 @@ pub struct Journal {
 }
 
 impl Journal {
+    /// Named for its records, so that one directory never mixes the state of two databases.
+    pub fn path(directory: &Path, installation: i64) -> PathBuf {
+        directory.join(format!("journal-{installation:x}.sqlite"))
+    }
+
     pub async fn open(path: &Path) -> Result<Self, Fatal> {
         let db = db::sqlite(path, 1).await?;
         db.execute_unprepared(SCHEMA).await?;
@@ -149,13 +154,15 @@ impl Journal {
         later.order_by_asc(commit_row::Column::Sequence).limit(COMMITS_PER_READ).all(&self.db).await
     }
 
-    async fn paged_states(&self, groups: &[Group]) -> Result<HashMap<Subject, Stored>, DbErr> {
-        let presumed = groups.iter().flat_map(|group| &group.accesses).filter(|access| access.presumed_absent);
-        let subjects: Vec<_> = presumed.map(|access| access.subject.to_bytes()).collect();
+    pub async fn paged_states(&self, subjects: &[Subject]) -> Result<HashMap<Subject, Stored>, DbErr> {
         let mut found = HashMap::default();
         for subjects in subjects.chunks(ROWS_PER_STATEMENT) {
             let paged = state_row::Entity::find().filter(state_row::Column::Paged.eq(true));
-            for row in paged.filter(state_row::Column::Subject.is_in(subjects.to_vec())).all(&self.db).await? {
+            for row in paged
+                .filter(state_row::Column::Subject.is_in(subjects.iter().map(Subject::to_bytes)))
+                .all(&self.db)
+                .await?
+            {
                 found.extend([row.read()?]);
             }
         }
@@ -204,18 +211,19 @@ async fn save_states<'s>(
 /// The journal as the limiter's store.
 pub struct JournalStore {
     journal: Journal,
-    sole_node: Arc<SoleNode>,
+    claim: Arc<Claim>,
     /// The last commit failed, and may have left a row that the next one must replace.
     in_doubt: bool,
 }
 
 impl JournalStore {
-    pub fn new(journal: Journal, sole_node: Arc<SoleNode>) -> Self {
-        Self { journal, sole_node, in_doubt: false }
+    pub fn new(journal: Journal, claim: Arc<Claim>) -> Self {
+        Self { journal, claim, in_doubt: false }
     }
 
     async fn write(&self, sequence: u64, groups: &[Group]) -> Result<Vec<Swap>, DbErr> {
-        let stored = self.journal.paged_states(groups).await?;
+        let presumed = groups.iter().flat_map(|group| &group.accesses).filter(|access| access.presumed_absent);
+        let stored = self.journal.paged_states(&Vec::from_iter(presumed.map(|access| access.subject))).await?;
         let swaps: Vec<_> = groups.iter().map(|group| group.verify(|subject| stored.get(subject).cloned())).collect();
         let (mut resident, mut paged) = (Vec::with_capacity(groups.len() * 128), Vec::new());
         for write in applied(groups, &swaps).flat_map(Group::writes) {
@@ -245,7 +253,7 @@ impl JournalStore {
 
 impl Store for JournalStore {
     async fn commit(&mut self, Commit { sequence, groups, .. }: Commit<'_>) -> Result<Vec<Swap>, Unavailable> {
-        if !self.sole_node.is_certain() {
+        if !self.claim.is_certain() {
             return Err(Unavailable::because("PostgreSQL cannot confirm that this is the only node"));
         }
         let result = self.write(sequence, groups).await;

@@ -1,4 +1,7 @@
-use crate::platform::db::table;
+use quota_engine::{Interval, QuotaKey, Subject, Timestamp, codec};
+use sea_orm::{ColumnTrait, DbErr, EntityTrait, QueryFilter, QueryOrder, Select};
+
+use crate::platform::db::{self, table};
 
 table!(pub mod writer_row = "writers" {
     #[sea_orm(primary_key, auto_increment = false)]
@@ -55,15 +58,47 @@ table!(pub mod penalty_row = "penalties" {
     pub pardoned_at: Option<i64>,
 });
 
+impl usage_row::Model {
+    pub(super) fn key(&self) -> impl Ord {
+        (
+            self.product_id,
+            self.tenant_id,
+            self.starts_at,
+            self.segment,
+            self.key_id,
+            &self.route,
+            &self.meter,
+            &self.dimensions,
+        )
+    }
+}
+
+impl quota_row::Model {
+    pub fn key(&self) -> Result<QuotaKey, DbErr> {
+        let period = Interval { start: db::time(self.period_start), end: db::time(self.period_end) };
+        Ok(QuotaKey {
+            subject: codec::decode(&self.subject).map_err(db::unreadable)?,
+            counter: self.counter as u64,
+            period,
+        })
+    }
+}
+
+impl quota_row::Entity {
+    /// Oldest first, so that where a period has begun early the latest is restored last.
+    pub fn running(now: Timestamp) -> Select<Self> {
+        Self::find().filter(quota_row::Column::PeriodEnd.gt(now.micros())).order_by_asc(quota_row::Column::PeriodStart)
+    }
+}
+
 impl penalty_row::Model {
-    pub fn subject(&self) -> Result<quota_engine::Subject, sea_orm::DbErr> {
-        quota_engine::codec::decode(&self.subject).map_err(crate::platform::db::unreadable)
+    pub fn subject(&self) -> Result<Subject, DbErr> {
+        codec::decode(&self.subject).map_err(db::unreadable)
     }
 }
 
 impl penalty_row::Entity {
-    pub fn in_force(now: quota_engine::Timestamp) -> sea_orm::Select<Self> {
-        use sea_orm::{ColumnTrait, EntityTrait, QueryFilter};
+    pub fn in_force(now: Timestamp) -> Select<Self> {
         Self::find()
             .filter(penalty_row::Column::EndsAt.gt(now.micros()))
             .filter(penalty_row::Column::PardonedAt.is_null())

@@ -3,16 +3,16 @@
 use actix_web::web::{Data, Json, Path};
 use actix_web::{HttpResponse, delete, get};
 use foldhash::HashSet;
-use quota_engine::{Limiter, Part, PenaltyKind, Subject, Timestamp};
+use quota_engine::{Part, PenaltyKind, Subject, Timestamp};
 use sea_orm::{
-    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait, Select,
-    sea_query::Expr,
+    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, Select, sea_query::Expr,
 };
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_actix_web::service_config::ServiceConfig;
 
 use crate::auth::{Reply, Tx, Viewer, Write};
+use crate::cluster::Limiters;
 use crate::ledger::Ledger;
 use crate::ledger::penalty_row::{Column, Entity, Model};
 use crate::platform::input::Query;
@@ -39,11 +39,8 @@ pub struct Penalty {
     ends_at: Timestamp,
 }
 
-/// A caller has one penalty at a time, so a ban hides the cooldown that it replaced.
 fn running(product: i64, now: Timestamp) -> Select<Entity> {
-    let unended = Entity::in_force(now).filter(Column::ProductId.eq(product));
-    let newest = unended.clone().select_only().expr(Column::Id.max()).group_by(Column::Subject);
-    unended.filter(Column::Id.in_subquery(newest.into_query()))
+    Entity::in_force(now).filter(Column::ProductId.eq(product))
 }
 
 async fn views(core: &Core, product: i64, rows: List<Model>) -> Result<List<Penalty>> {
@@ -93,7 +90,7 @@ async fn list(
         .map(Json)
 }
 
-async fn pardon(tx: &Tx, limiter: &Limiter, subjects: HashSet<Subject>, rows: Expr) -> Result<Reply> {
+async fn pardon(tx: &Tx, limiters: &Limiters, subjects: HashSet<Subject>, rows: Expr) -> Result<Reply> {
     let pardoned = Entity::update_many().col_expr(Column::PardonedAt, Expr::value(tx.now.micros()));
     pardoned
         .filter(Column::ProductId.eq(tx.product))
@@ -101,7 +98,10 @@ async fn pardon(tx: &Tx, limiter: &Limiter, subjects: HashSet<Subject>, rows: Ex
         .filter(rows)
         .exec(&tx.db)
         .await?;
-    limiter.run(move |transaction| subjects.iter().for_each(|&subject| transaction.pardon(subject))).await?;
+    limiters
+        .of(tx.product)
+        .run(move |transaction| subjects.iter().for_each(|&subject| transaction.pardon(subject)))
+        .await?;
     Ok(Reply::done())
 }
 
@@ -156,7 +156,7 @@ async fn list_tenant_penalties(
 #[delete("/v1/penalties/{id}")]
 async fn pardon_penalty(
     write: Write,
-    limiter: Data<Limiter>,
+    limiters: Data<Limiters>,
     ledger: Data<Ledger>,
     id: Path<String>,
 ) -> Result<HttpResponse> {
@@ -168,7 +168,7 @@ async fn pardon_penalty(
         if row.pardoned_at.is_some() {
             return Ok(Reply::done());
         }
-        pardon(tx, &limiter, HashSet::from_iter([row.subject()?]), Column::Subject.eq(row.subject)).await
+        pardon(tx, &limiters, HashSet::from_iter([row.subject()?]), Column::Subject.eq(row.subject)).await
     };
     write.commit(pardon_one).await
 }
@@ -180,14 +180,14 @@ async fn pardon_penalty(
 #[delete("/v1/tenants/{id}/penalties")]
 async fn pardon_tenant(
     write: Write,
-    limiter: Data<Limiter>,
+    limiters: Data<Limiters>,
     ledger: Data<Ledger>,
     id: Path<String>,
 ) -> Result<HttpResponse> {
     ledger.flush().await?;
     let pardon_all = async |tx: &Tx| {
         let tenant = tenants::require(&tx.db, tx.product, &id, tx.now).await?.id;
-        pardon(tx, &limiter, subjects_of(&tx.db, tx.product, tenant).await?, Column::TenantId.eq(tenant)).await
+        pardon(tx, &limiters, subjects_of(&tx.db, tx.product, tenant).await?, Column::TenantId.eq(tenant)).await
     };
     write.commit(pardon_all).await
 }

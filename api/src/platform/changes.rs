@@ -1,7 +1,9 @@
 //! The change feed: every write says what it changed, and the caches follow.
 
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
+use quota_engine::{Span, Timestamp};
 use sea_orm::{
     ColumnTrait, ConnectionTrait, DatabaseTransaction, DbErr, EntityTrait, ExprTrait, QueryFilter, QueryOrder,
     sea_query::Expr,
@@ -14,6 +16,10 @@ use super::{Problem, Result, installation};
 
 /// The feed is also polled, since another process may write to it.
 const POLL_EVERY: Duration = Duration::from_millis(250);
+/// A node that cannot read the feed goes on deciding for this long. After that it would miss too many revocations.
+const LONGEST_SILENCE: Duration = Duration::from_secs(15 * 60);
+/// Changes are kept for this long, and a node that has been cut off for half of it must start afresh.
+const MEMORY: Span = Span::days(2);
 
 table!(mod row = "changes" {
     #[sea_orm(primary_key, auto_increment = false)]
@@ -21,6 +27,7 @@ table!(mod row = "changes" {
     #[sea_orm(primary_key, auto_increment = false)]
     pub position: i64,
     pub change: String,
+    pub made_at: i64,
 });
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -45,7 +52,8 @@ pub async fn begin(transaction: &DatabaseTransaction) -> Result<i64, DbErr> {
 }
 
 pub async fn publish(transaction: &DatabaseTransaction, revision: i64, changes: &[Change]) -> Result<(), DbErr> {
-    let row = |(position, change)| row::Model { revision, position, change: db::to_json(change) };
+    let made_at = Timestamp::system().micros();
+    let row = |(position, change)| row::Model { revision, position, change: db::to_json(change), made_at };
     Row::save_all(&(0..).zip(changes).map(row).collect::<Vec<_>>(), transaction).await
 }
 
@@ -53,11 +61,19 @@ pub async fn publish(transaction: &DatabaseTransaction, revision: i64, changes: 
 pub struct Feed {
     applied: watch::Sender<i64>,
     written: Notify,
+    started: Instant,
+    /// Seconds from `started` to the last time that the caches were current.
+    current_at: AtomicU64,
 }
 
 impl Feed {
     pub fn starting_at(revision: i64) -> Self {
-        Self { applied: watch::Sender::new(revision), written: Notify::new() }
+        Self {
+            applied: watch::Sender::new(revision),
+            written: Notify::new(),
+            started: Instant::now(),
+            current_at: AtomicU64::new(0),
+        }
     }
 
     /// Waits until the caches show `revision`, so that a change applies by the time it is answered.
@@ -77,7 +93,7 @@ impl Feed {
 
     /// The changes not yet applied, and the revision to pass to [`Self::mark_applied`] afterwards.
     pub async fn unapplied(&self, db: &impl ConnectionTrait) -> Result<(Vec<Change>, i64), DbErr> {
-        let applied = *self.applied.borrow();
+        let applied = self.applied();
         let rows = row::Entity::find()
             .filter(row::Column::Revision.gt(applied))
             .order_by_asc(row::Column::Revision)
@@ -95,10 +111,38 @@ impl Feed {
 
     pub fn mark_applied(&self, revision: i64) {
         self.applied.send_replace(revision);
+        self.current_at.store(self.started.elapsed().as_secs(), Ordering::Relaxed);
     }
 
-    pub async fn prune(&self, db: &impl ConnectionTrait) -> Result<(), DbErr> {
-        let applied = *self.applied.borrow();
-        row::Entity::delete_many().filter(row::Column::Revision.lte(applied)).exec(db).await.map(drop)
+    /// Whether the caches are still fit to decide by.
+    pub fn is_fresh(&self, now: Instant) -> bool {
+        self.silence(now) <= LONGEST_SILENCE
+    }
+
+    /// Whether changes that this node has not seen may have been pruned.
+    pub fn is_lost(&self, now: Instant) -> bool {
+        self.silence(now) > Duration::from(MEMORY) / 2
+    }
+
+    fn silence(&self, now: Instant) -> Duration {
+        now.saturating_duration_since(self.started + Duration::from_secs(self.current_at.load(Ordering::Relaxed)))
+    }
+}
+
+pub async fn prune(db: &impl ConnectionTrait) -> Result<(), DbErr> {
+    let old = row::Column::MadeAt.lt((Timestamp::system() - MEMORY).micros());
+    row::Entity::delete_many().filter(old).exec(db).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_that_cannot_read_the_feed_decides_for_fifteen_minutes_and_gives_up_after_a_day() {
+        let feed = Feed::starting_at(0);
+        let after = |minutes: u64| feed.started + Duration::from_secs(minutes * 60);
+        assert!(feed.is_fresh(after(15)) && !feed.is_fresh(after(16)));
+        assert!(!feed.is_lost(after(24 * 60)) && feed.is_lost(after(24 * 60 + 1)));
     }
 }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use clap::Args;
 use ipnet::IpNet;
 use quota_engine::Timestamp;
+use quota_engine::store::redis::RedisAddress;
 use secrecy::{ExposeSecret, SecretString};
 use url::Url;
 
@@ -22,6 +23,10 @@ pub struct Stores {
     /// Keep the records in PostgreSQL, as in postgres://user:password@host/database
     #[arg(long, env = "TALLYGATE_DATABASE_URL", hide_env_values = true, value_name = "URL")]
     database_url: Option<SecretString>,
+    /// Share limit state between nodes: redis://host:port (or a Cluster's seeds, with commas),
+    /// redis+sentinel://host:port,host:port/primary, or either with `rediss` for TLS
+    #[arg(long, env = "TALLYGATE_REDIS_URL", hide_env_values = true, value_name = "URL")]
+    redis_url: Option<SecretString>,
 }
 
 #[derive(Debug, Args)]
@@ -81,6 +86,19 @@ pub enum Listener {
 }
 
 impl Stores {
+    pub fn redis(&self) -> Result<Option<RedisAddress>, Fatal> {
+        if self.redis_url.is_some() && self.database_url.is_none() {
+            return Err(Fatal::new(
+                "--redis-url needs --database-url: nodes that share limits must share their records too",
+            ));
+        }
+        self.redis_url
+            .as_ref()
+            .map(|url| url.expose_secret().parse())
+            .transpose()
+            .map_err(Fatal::while_("use --redis-url"))
+    }
+
     /// Parsed here and not by clap, whose error would print the password.
     pub fn database_url(&self) -> Result<Option<Url>, Fatal> {
         let parse = |text: &SecretString| match Url::parse(text.expose_secret()) {

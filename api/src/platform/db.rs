@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use migrations::{Migrator, MigratorTrait};
 use quota_engine::Timestamp;
-use sea_orm::{ConnectOptions, Database, DatabaseConnection, DbErr, TransactionTrait};
+use sea_orm::{
+    ConnectOptions, ConnectionTrait, Database, DatabaseConnection, DatabaseTransaction, DbBackend, DbErr,
+    TransactionTrait,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::sqlite::{SqliteJournalMode, SqliteSynchronous};
@@ -44,6 +47,19 @@ impl Db {
             return Err(Fatal::new(format!("there are no records in {}; check --data-dir", stores.data_dir.display())));
         }
         Self::open(stores).await
+    }
+
+    /// Makes nodes that start at once take turns, until the transaction is dropped.
+    pub async fn lock_for_setup(&self) -> Result<Option<DatabaseTransaction>, DbErr> {
+        if self.writer.get_database_backend() != DbBackend::Postgres {
+            return Ok(None);
+        }
+        let lock = self.writer.begin().await?;
+        lock.execute_unprepared(
+            "SELECT pg_advisory_xact_lock(hashtext('tallygate setup'), hashtext(current_schema()))",
+        )
+        .await?;
+        Ok(Some(lock))
     }
 
     pub async fn migrate(&self) -> Result<(), Fatal> {
@@ -131,7 +147,7 @@ pub trait Row: Clone {
     type Active: sea_orm::ActiveModelTrait + From<Self> + Send;
 
     /// Inserts the rows, replacing any that have the same primary key.
-    async fn save_all(rows: &[Self], db: &impl sea_orm::ConnectionTrait) -> Result<(), DbErr> {
+    async fn save_all(rows: &[Self], db: &impl ConnectionTrait) -> Result<(), DbErr> {
         use sea_orm::{ActiveModelTrait, EntityTrait, Iterable, PrimaryKeyToColumn, sea_query::OnConflict};
         type Of<R> = <<R as Row>::Active as ActiveModelTrait>::Entity;
         let key = <Of<Self> as EntityTrait>::PrimaryKey::iter().map(PrimaryKeyToColumn::into_column);
@@ -144,7 +160,7 @@ pub trait Row: Clone {
         Ok(())
     }
 
-    async fn save(&self, db: &impl sea_orm::ConnectionTrait) -> Result<(), DbErr> {
+    async fn save(&self, db: &impl ConnectionTrait) -> Result<(), DbErr> {
         Self::save_all(std::slice::from_ref(self), db).await
     }
 }

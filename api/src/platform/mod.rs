@@ -8,6 +8,7 @@ pub mod ids;
 pub mod import;
 pub mod input;
 pub mod installation;
+pub mod jobs;
 pub mod list;
 pub mod outbound;
 pub mod peer;

@@ -15,24 +15,17 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::listeners::Listeners;
 pub use self::openapi::full as openapi;
-use self::services::Services;
-use crate::auth;
+use self::services::{Services, Started};
 use crate::platform::config::{self, Config};
-use crate::platform::installation;
 use crate::platform::problem::Fatal;
 
 pub async fn serve(config: Config) -> Result<(), Fatal> {
     let configured_root = config::secret_from_env("TALLYGATE_ADMIN_TOKEN")?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    // Bound first: a start that fails must not be the one that makes the root token.
     let listeners = Listeners::bind(&config)?;
-    let services = Services::start(&config, configured_root.as_ref(), listeners.gateway.address).await?;
-    let mut new_root = None;
-    if configured_root.is_none() && installation::read(&services.core.db.reader).await?.root_token_hash.is_none() {
-        new_root = Some(auth::reset_root_token(&services.core.db).await?);
-        services.tokens.reload(&services.core.db).await?;
-    }
-    let banner = banner(&listeners, &config, new_root)?;
+    let Started { services, upkeep, new_root_token } =
+        Services::start(&config, configured_root.as_ref(), listeners.gateway.address).await?;
+    let banner = banner(&listeners, &config, new_root_token)?;
     let servers = listeners.serve(&services, &config)?;
     let handles: Vec<_> = servers.iter().map(Server::handle).collect();
     let mut serving = tokio::spawn(try_join_all(servers));
@@ -42,20 +35,24 @@ pub async fn serve(config: Config) -> Result<(), Fatal> {
     let outcome = tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
-        reason = jobs::guard_sole_node(&services) => Err(reason),
+        reason = jobs::guard_claim(&services) => Err(reason),
         ended = &mut serving => return Err(Fatal::new(format!("a listener stopped: {ended:?}"))),
     };
     tracing::info!("stopping: finishing the calls in flight");
     join_all(handles.iter().map(|handle| handle.stop(true))).await;
     serving.await??;
     drop(jobs);
-    services.finish().await;
+    services.finish(upkeep).await;
     outcome
 }
 
 fn banner(listeners: &Listeners, config: &Config, new_root: Option<SecretString>) -> Result<String, Fatal> {
     let api = listeners.api.url();
-    let records = if config.stores.database_url()?.is_some() { "PostgreSQL" } else { "SQLite" };
+    let records = match (config.stores.database_url()?, config.stores.redis()?) {
+        (None, _) => "SQLite",
+        (Some(_), None) => "PostgreSQL",
+        (Some(_), Some(_)) => "PostgreSQL and Redis",
+    };
     let mut lines = vec![
         format!(
             "Tallygate {} on {records}, with its data in {}",

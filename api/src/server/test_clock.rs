@@ -1,5 +1,7 @@
 //! Moving time by hand, to rehearse what would take a month.
 
+use std::sync::Arc;
+
 use actix_web::web::{Data, Json};
 use actix_web::{HttpResponse, get, post};
 use quota_engine::{Invalid, Timestamp};
@@ -7,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::auth::{Reply, Tx, Viewer, Write};
+use crate::cluster::Cluster;
 use crate::ledger::Ledger;
 use crate::platform::changes::Change;
 use crate::platform::{Core, Problem, Result, db, installation};
@@ -28,10 +31,14 @@ fn require_test_clock(core: &Core) -> Result<()> {
 
 /// Move the test clock
 ///
-/// Root only, and only forward. It answers once all usage is in the ledger.
+/// Root only, and only forward. It answers once every node has the new time, and all usage is in the ledger.
 #[utoipa::path(tag = "Operations", request_body = TestClock, responses((status = 200, description = "The new time", body = TestClock)))]
 #[post("/v1/test-clock")]
-pub async fn move_test_clock(write: Write, ledger: Data<Ledger>) -> Result<HttpResponse> {
+pub async fn move_test_clock(
+    write: Write,
+    ledger: Data<Ledger>,
+    cluster: Data<Option<Arc<Cluster>>>,
+) -> Result<HttpResponse> {
     write.access.require_root("move the clock")?;
     require_test_clock(&write.core)?;
     let TestClock { now } = write.json()?;
@@ -44,6 +51,9 @@ pub async fn move_test_clock(write: Write, ledger: Data<Ledger>) -> Result<HttpR
     };
     let response = write.commit(advance).await?;
     ledger.flush().await?;
+    if let Some(cluster) = cluster.get_ref() {
+        cluster.await_everyone(write.core.feed.applied()).await?;
+    }
     Ok(response)
 }
 

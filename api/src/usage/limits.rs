@@ -6,8 +6,7 @@ use std::sync::Arc;
 use actix_web::web::{Data, Json, Path};
 use actix_web::{HttpRequest, HttpResponse, get, post};
 use quota_engine::{
-    AlgorithmName, Call, Factor, KeyTerms, LimitExplanation, Limiter, Mode, Name, Origin, Override, Scope, Span,
-    Timestamp,
+    AlgorithmName, Call, Factor, KeyTerms, LimitExplanation, Mode, Name, Origin, Override, Scope, Span, Timestamp,
 };
 use sea_orm::{ColumnTrait, Condition, ConnectionTrait, QueryFilter, QueryOrder, QuerySelect};
 use serde::{Deserialize, Serialize};
@@ -15,6 +14,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::auth::{Reply, Tx, Viewer, Write};
 use crate::catalog::Catalogs;
+use crate::cluster::Limiters;
 use crate::keys::{self, ActiveKey};
 use crate::ledger::Ledger;
 use crate::load::Loads;
@@ -169,7 +169,8 @@ pub async fn limits_of(request: &HttpRequest, tenant: &ActiveTenant, whose: &Who
     let core = service::<Core>(request);
     let calls = Arc::new(callers(request, &core.db.reader, tenant, whose, KEYS_EXPLAINED).await?);
     let asked = calls.clone();
-    let explanations: Vec<_> = service::<Limiter>(request)
+    let explanations: Vec<_> = service::<Limiters>(request)
+        .of(tenant.account.product)
         .run(move |transaction| asked.iter().map(|call| transaction.explain(call)).collect())
         .await?;
     let (now, first) = (core.clock.now(), &explanations[0]);
@@ -229,7 +230,7 @@ pub async fn get_tenant_limits(
 pub async fn reset_limit(
     write: Write,
     request: HttpRequest,
-    limiter: Data<Limiter>,
+    limiters: Data<Limiters>,
     path: Path<(String, String)>,
 ) -> Result<HttpResponse> {
     let ((id, name), whose): (_, Whose) = (path.into_inner(), write.json()?);
@@ -243,7 +244,10 @@ pub async fn reset_limit(
         if targets.is_empty() {
             return Err(Problem::not_found("limit", &name));
         }
-        limiter.run(move |transaction| targets.iter().for_each(|(call, limit)| transaction.reset(call, limit))).await?;
+        limiters
+            .of(tx.product)
+            .run(move |transaction| targets.iter().for_each(|(call, limit)| transaction.reset(call, limit)))
+            .await?;
         Ok(Reply::done())
     };
     write.commit(reset).await

@@ -38,7 +38,8 @@ impl Table {
         self.max_addresses.saturating_sub(self.addresses)
     }
 
-    pub(super) fn get(&self, subject: &Subject) -> Option<&Option<Stored>> {
+    /// `Some(None)` is a paged subject that is known to have no state.
+    pub fn get(&self, subject: &Subject) -> Option<&Option<Stored>> {
         self.shards[self.shard_of(subject)].get(subject)
     }
 

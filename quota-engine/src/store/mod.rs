@@ -1,6 +1,8 @@
 //! Where states and journal entries are kept. A store sees only opaque bytes.
 
 mod memory;
+#[cfg(feature = "redis")]
+pub mod redis;
 mod shared;
 
 use std::sync::Arc;
