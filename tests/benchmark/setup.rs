@@ -13,7 +13,8 @@ const REPORT_LAG: Duration = Duration::from_secs(5);
 
 /// A name, and how to make new stores of that kind.
 pub type StoreKind = (&'static str, fn() -> Stores);
-pub const STORES: &[StoreKind] = &[("SQLite", Stores::default), ("PostgreSQL", Stores::postgres)];
+pub const STORES: &[StoreKind] =
+    &[("SQLite", Stores::default), ("PostgreSQL", Stores::postgres), ("Redis", Stores::redis)];
 
 /// A number from the environment.
 pub fn setting(name: &str, default: usize) -> usize {

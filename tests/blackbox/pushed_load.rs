@@ -46,7 +46,7 @@ async fn the_starter_plans_shed_anonymous_then_free_then_paid_and_never_enterpri
     const PLANS: [&str; 4] = ["anonymous", "free", "paid", "enterprise"];
     let server = Server::start().await;
     let keys = futures_util::future::join_all(PLANS.map(|plan| server.tenant(plan, plan))).await;
-    for (load, shedding) in [(0.6, 0), (0.7, 1), (0.95, 2), (1.0, 3)] {
+    for (load, shedding) in [(0.6, 0), (0.7, 1), (0.98, 2), (1.0, 3)] {
         server.put("/v1/load", json!({"load": load})).await.ok();
         for (rank, key) in keys.iter().enumerate() {
             // These calls cost nothing, so only shedding refuses them. The smallest share shed is a quarter.

@@ -192,6 +192,8 @@ impl<R: Remote> SharedStore<R> {
                     return Ok(None);
                 }
                 Err(_) if Instant::now() < deadline => sleep(RESEND_AFTER).await,
+                // An empty commit leaves nothing to doubt, so it holds up no rebuild.
+                Err(error) if groups.is_empty() => return Err(error),
                 Err(error) => {
                     self.in_doubt = Some(Doubt { epoch, kept: groups.iter().map(kept_of).collect(), _in_flight });
                     return Err(error);

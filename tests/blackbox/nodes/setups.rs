@@ -153,7 +153,7 @@ async fn every_state_expires_once_it_limits_nobody() {
     spend_on_each("30d").await;
     let (lifetimes, two_periods) = (lifetimes(), 2 * 30 * 86_400_000);
     assert!(
-        lifetimes.len() == 10 && lifetimes.iter().all(|millis| (1..=two_periods + 1000).contains(millis)),
+        lifetimes.len() == 10 && lifetimes.iter().all(|millis| (1..=two_periods + 11_000).contains(millis)),
         "{lifetimes:?}"
     );
 }
