@@ -62,11 +62,13 @@ pub struct Verifier {
     signer: Data<Signer>,
     issuers: Data<Issuers>,
     verified: Cache<(Option<i64>, Digest), Verified>,
+    /// A tenant's id never changes, so its tokens work while the database is away.
+    tenant_ids: Cache<(i64, CompactString), i64>,
 }
 
 impl Verifier {
     pub fn new(core: Data<Core>, catalogs: Data<Catalogs>, signer: Data<Signer>, issuers: Data<Issuers>) -> Self {
-        Self { core, catalogs, signer, issuers, verified: Cache::new(CAPACITY) }
+        Self { core, catalogs, signer, issuers, verified: Cache::new(CAPACITY), tenant_ids: Cache::new(CAPACITY) }
     }
 
     /// With no `product`, the token must fit exactly one.
@@ -205,10 +207,12 @@ impl Verifier {
     }
 
     async fn find_tenant(&self, product: i64, slug: &str) -> Result<Option<i64>, Denial> {
-        Ok(tenants::find(&self.core.db.reader, product, &[slug], self.core.clock.now())
-            .await?
-            .get(slug)
-            .map(|row| row.id))
+        let name = (product, slug.into());
+        if let Some(id) = self.tenant_ids.get(&name) {
+            return Ok(Some(id));
+        }
+        let found = tenants::find(&self.core.db.reader, product, &[slug], self.core.clock.now()).await?;
+        Ok(found.get(slug).map(|row| row.id).inspect(|&id| self.tenant_ids.insert(name, id)))
     }
 
     async fn provision(&self, issuer: &ActiveIssuer, slug: &str) -> Result<i64, Denial> {

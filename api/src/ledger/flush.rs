@@ -7,6 +7,7 @@ use sea_orm::{ColumnTrait, DbErr, EntityTrait, QueryFilter};
 use tokio::sync::Mutex;
 
 use super::journal::Journal;
+use super::recovery::CLOCK_MARGIN;
 use super::tables::quota_row;
 use crate::platform::db::Db;
 
@@ -78,7 +79,7 @@ impl Ledger {
     }
 
     pub async fn drop_ended_quotas(&self, now: Timestamp) -> Result<(), DbErr> {
-        let ended = quota_row::Column::PeriodEnd.lte(now.micros());
+        let ended = quota_row::Column::PeriodEnd.lte((now - CLOCK_MARGIN).micros());
         quota_row::Entity::delete_many().filter(ended).exec(&self.db.writer).await.map(drop)
     }
 }

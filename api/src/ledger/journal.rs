@@ -69,12 +69,14 @@ impl Journal {
     pub async fn open(path: &Path) -> Result<Self, Fatal> {
         let db = db::sqlite(path, 1).await?;
         db.execute_unprepared(SCHEMA).await?;
-        let identity =
-            identity::Entity::find().one(&db).await?.unwrap_or(identity::Model { id: ids::next(), format: FORMAT });
+        let stored = identity::Entity::find().one(&db).await?;
+        let identity = stored.clone().unwrap_or(identity::Model { id: ids::next(), format: FORMAT });
         if identity.format != FORMAT {
             return Err(Fatal::new(format!("{} was written by a newer version of Tallygate", path.display())));
         }
-        identity.save(&db).await?;
+        if stored.is_none() {
+            identity.save(&db).await?;
+        }
         Ok(Self { db, id: identity.id })
     }
 

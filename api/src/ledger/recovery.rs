@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
-use quota_engine::{Limiter, Page, Penalty, Start, Table};
+use quota_engine::{Limiter, Page, Penalty, Span, Start, Table};
 use sea_orm::QueryOrder;
 
 use super::claim::{CONFIDENCE, Claim};
@@ -15,6 +15,8 @@ use crate::platform::{Core, Result, db, installation};
 
 /// As the installation's journal, it says that no journal has the limit state: Redis does, or a restore is under way.
 pub const NO_JOURNAL: i64 = 0;
+/// A period that has just ended here may still be open by another node's clock.
+pub(super) const CLOCK_MARGIN: Span = Span::seconds(10);
 const RESTORED_AT_ONCE: usize = 10_000;
 
 /// Opens the node's journal, flushes what it has left over, and starts a limiter on it.
@@ -69,7 +71,7 @@ pub async fn open(core: &Core, claim: Arc<Claim>, max_addresses: usize) -> Resul
 /// Sets every running quota and penalty, in each product's limiter, to what the ledger has.
 pub async fn restore<'l>(core: &Core, limiter_of: impl Fn(i64) -> &'l Limiter) -> Result<()> {
     let now = core.clock.now();
-    for rows in quota_row::Entity::running(now).all(&core.db.reader).await?.chunks(RESTORED_AT_ONCE) {
+    for rows in quota_row::Entity::running(now - CLOCK_MARGIN).all(&core.db.reader).await?.chunks(RESTORED_AT_ONCE) {
         let mut restores = Vec::new();
         for row in rows {
             let (key, used) = (row.key()?, row.used.max(0) as u64);

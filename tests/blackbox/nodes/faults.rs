@@ -123,8 +123,14 @@ async fn known_callers_are_decided_while_postgresql_is_stopped_for_thirty_second
     let (redis, mut postgres) = (Redis::start(), OwnPostgres::start());
     let nodes = nodes(&on_redis(&redis.url()).set("DATABASE_URL", &postgres.url), 2).await;
     let load = Load::prepare(&nodes).await;
+    nodes[0].tenant_with_limits("signed", json!([])).await;
+    let issue =
+        async |user: &str| nodes[0].post("/v1/tenants/signed/tokens", json!({"user": user})).await.ok()["token"].take();
+    let (used, unused) = (issue("a").await, issue("b").await);
+    has(&nodes[0].check(json!({"credential": used})).await, json!({"code": "ok"}));
     let outage = async {
         postgres.stop();
+        has(&nodes[0].check(json!({"credential": unused})).await, json!({"code": "ok"}));
         nodes[0].get("/readyz").await.problem(503, "database");
         nodes[0].put("/v1/tenants/late", json!({"plan": "free"})).await.problem(503, "database");
         tokio::time::sleep(Duration::from_secs(30)).await;
