@@ -86,13 +86,13 @@ impl Transaction<'_> {
 
     /// Sets a quota's use to the ledger's total, after the state was lost.
     pub fn restore_quota(&mut self, key: QuotaKey, used: u64) {
-        let state = self.state_of(key.subject);
+        let state = self.state_to_restore(key.subject);
         let counter = Counter::restore_quota(state.take_counter(key.counter), key.period, used);
         state.put_counter(key.counter, counter, key.period.end);
     }
 
     /// Puts a penalty from the records back in force, after the state was lost.
     pub fn restore_penalty(&mut self, subject: Subject, penalty: Penalty) {
-        self.state_of(subject).conduct.get_or_insert_default().penalty = Some(penalty);
+        self.state_to_restore(subject).conduct.get_or_insert_default().penalty = Some(penalty);
     }
 }

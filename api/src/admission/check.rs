@@ -16,8 +16,10 @@ use super::{Admission, Decision, Holding, Inquiry, rate_limit_headers};
 use crate::auth::Checker;
 use crate::catalog::{Catalog, Catalogs, check_quantity};
 use crate::platform::input::{self, check_count, check_text};
-use crate::platform::{Problem, Result, peer};
+use crate::platform::{Problem, Result, db, peer};
 
+/// They are part of the ledger's key, and PostgreSQL bounds the size of an index entry.
+const MAX_DIMENSION_BYTES: usize = 2000;
 const MAX_BATCH: usize = 1000;
 /// Room for a full batch of JWTs.
 const MAX_BATCH_BODY: usize = 8 << 20;
@@ -114,6 +116,8 @@ impl Check<'_> {
             catalog.check_dimension("dimensions", name)?;
             check_text("dimensions", value, 64)?;
         }
+        let short = dimensions.is_empty() || db::to_json(&dimensions).len() <= MAX_DIMENSION_BYTES;
+        Invalid::unless(short, "dimensions", format_args!("may have at most {MAX_DIMENSION_BYTES} bytes in all"))?;
         let user = text(&self.user).filter(|user| !user.is_empty());
         user.iter().try_for_each(|user| check_text("user", user, 255))?;
         let address = |ip| peer::address(ip).ok_or_else(|| Invalid::new("ip", "is not an IPv4 or IPv6 address"));

@@ -76,12 +76,11 @@ impl Admission {
             if let (Err(_), Work::Decide(call), None) = (&outcome, &*work, attempt)
                 && let Some((local, nodes)) = self.limiters.stand_in(facts.product)
             {
-                let counts_quota = call.limits().any(|limit| limit.rule.is_quota());
-                let alone = Work::Decide(Call { share_of: Some(nodes), ..call.clone() });
-                (limiter, outcome) = (local, local.run(move |transaction| alone.run(transaction, None, watched)).await);
-                if counts_quota && matches!(&outcome, Ok(Ok((verdict, _))) if verdict.is_allowed()) {
+                if call.limits().any(|limit| limit.rule.is_quota() && limit.applies_to(&call.route, &call.dimensions)) {
                     self.limiters.note_fallback_use();
                 }
+                let alone = Work::Decide(Call { share_of: Some(nodes), ..call.clone() });
+                (limiter, outcome) = (local, local.run(move |transaction| alone.run(transaction, None, watched)).await);
             }
             let undecided = |_| Ok((Verdict::bare(denial.unwrap_or(Denial::UNAVAILABLE).code, now), None));
             let (verdict, receipt) = outcome.unwrap_or_else(undecided)?;

@@ -3,8 +3,9 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
-use quota_engine::store::Gate;
+use quota_engine::store::{Gate, REBUILD_PATIENCE};
 use sea_orm::sea_query::Expr;
 use sea_orm::{ColumnTrait, ConnectionTrait, DbBackend, DbErr, EntityTrait, QueryFilter, Statement, TransactionTrait};
 
@@ -20,6 +21,25 @@ table!(pub mod row = "epochs" {
     /// The latest epoch whose state has been rebuilt.
     pub rebuilt: i64,
 });
+
+/// Calls that cannot wait out a long rebuild go to the fallback, whose quota use asks for another rebuild.
+/// That one is put off, so that rebuilds take a twentieth of the time at most.
+#[derive(Default)]
+pub struct Pause {
+    began: Option<Instant>,
+    rests_until: Option<Instant>,
+}
+
+impl Pause {
+    fn end(&mut self, now: Instant) {
+        let long = self.began.take().map(|began| now - began).filter(|length| *length >= REBUILD_PATIENCE);
+        self.rests_until = long.map(|length| now + length * 19);
+    }
+
+    pub fn allows_another(&self, now: Instant) -> bool {
+        self.rests_until.is_none_or(|until| until <= now)
+    }
+}
 
 pub async fn current(db: &Db) -> Result<row::Model, DbErr> {
     row::Entity::find().one(&db.reader).await?.ok_or_else(|| db::unreadable("the epoch is missing"))
@@ -37,6 +57,7 @@ impl Cluster {
         let (state, acknowledged) = (current(&self.core.db).await?, self.acknowledged.load(Ordering::SeqCst));
         if state.epoch != acknowledged {
             self.gate.close().await;
+            self.pause.lock().began.get_or_insert_with(Instant::now);
             self.ledger.flush().await?;
             self.acknowledged.store(state.epoch, Ordering::SeqCst);
             self.beat().await?;
@@ -49,6 +70,7 @@ impl Cluster {
             tracing::warn!("the limit state in Redis may be out of date; rebuilding quotas from the ledger");
             begin_next(&self.core.db, state.epoch).await?;
         } else if self.gate.epoch().is_none() {
+            self.pause.lock().end(Instant::now());
             self.gate.open(state.epoch);
         }
         Ok(())
@@ -80,5 +102,25 @@ impl Cluster {
         metrics::counter!("tallygate_rebuilds_total").increment(1);
         tracing::info!(epoch, "the limit state in Redis is up to date");
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn only_a_long_rebuild_puts_off_the_next() {
+        let start = Instant::now();
+        let at = |seconds| start + Duration::from_secs(seconds);
+        let after = |seconds| {
+            let mut pause = Pause { began: Some(start), rests_until: None };
+            pause.end(at(seconds));
+            pause
+        };
+        assert!(after(1).allows_another(at(1)));
+        assert!(!after(10).allows_another(at(199)) && after(10).allows_another(at(200)));
     }
 }

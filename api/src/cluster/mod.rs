@@ -43,6 +43,7 @@ pub struct Cluster {
     /// All that was decided before this revision applied here is in the ledger.
     flushed_revision: AtomicI64,
     presence: Mutex<nodes::Presence>,
+    pause: Mutex<epochs::Pause>,
 }
 
 /// Which of `count` partitions has a product's state. A call's limits are all in one, so it is charged atomically.
@@ -101,6 +102,7 @@ impl Cluster {
             acknowledged: AtomicI64::new(0),
             flushed_revision: AtomicI64::new(0),
             presence: Mutex::default(),
+            pause: Mutex::default(),
         });
         cluster.enter().await?;
         let tasks = upkeep::spawn(&cluster);

@@ -30,7 +30,7 @@ pub fn spawn(cluster: &Arc<Cluster>) -> JoinSet<()> {
     }));
     tasks.spawn(repeat(cluster.clone(), TICK, "reach Redis", async |cluster| {
         cluster.limiters.probe().await?;
-        if cluster.limiters.take_fallback_use() {
+        if cluster.pause.lock().allows_another(Instant::now()) && cluster.limiters.take_fallback_use() {
             cluster.gate.request_rebuild();
         }
         cluster.follow_redis_time().await

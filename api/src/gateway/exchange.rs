@@ -95,9 +95,11 @@ impl Exchange {
     /// The correction is queued at once, and is seen through whether or not the future is awaited.
     fn end(&self, ending: Ending) -> impl Future<Output = ()> + use<> {
         let (limiter, receipt, stored_hold) = (self.limiter.clone(), self.receipt.clone(), self.stored_hold);
-        let correct = move |transaction: &mut Transaction| match stored_hold {
-            Some((product, id)) => drop(transaction.end_hold(product, id, &ending)),
-            None => transaction.amend(&receipt, &ending),
+        let correct = move |transaction: &mut Transaction| {
+            // The receipt also serves where Redis has lost the hold.
+            if stored_hold.and_then(|(product, id)| transaction.end_hold(product, id, &ending)).is_none() {
+                transaction.amend(&receipt, &ending);
+            }
         };
         let (first_try, (tried, was_tried)) = (limiter.run(correct.clone()), tokio::sync::oneshot::channel());
         let see_through = async move {

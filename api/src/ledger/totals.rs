@@ -18,6 +18,7 @@ const LARGEST_TOTAL: i64 = i64::MAX / 2;
 /// again, by any node, is skipped.
 pub async fn absorb(db: &Db, writer: i64, pages: Vec<Page>) -> Result<u64, DbErr> {
     let transaction = db.writer.begin().await?;
+    db::limit_idling(&transaction).await?;
     // Writing first takes the lock: SQLite's on the file, PostgreSQL's on the row.
     add_rows::<_, writer_row::Entity>(
         &transaction,

@@ -46,6 +46,7 @@ pub enum Change {
 /// Takes the next revision. Its row lock makes writers take turns, so revisions commit in order and
 /// what a writer reads stays true until it commits.
 pub async fn begin(transaction: &DatabaseTransaction) -> Result<i64, DbErr> {
+    db::limit_idling(transaction).await?;
     let column = installation::row::Column::Revision;
     installation::set(transaction, column, Expr::col(column).add(1)).await?;
     Ok(installation::read(transaction).await?.revision)

@@ -73,8 +73,24 @@ pub async fn postgres(url: &Url, connections: u32) -> Result<DatabaseConnection,
     let mut options = ConnectOptions::new(url.as_str());
     options.max_connections(connections).acquire_timeout(Duration::from_secs(3)).sqlx_logging(false);
     options.idle_timeout(None).max_lifetime(None).set_application_name("tallygate");
+    // PostgreSQL would otherwise keep the locks of a host that vanished for two hours.
+    let probes = [
+        ("tcp_keepalives_idle", "10"),
+        ("tcp_keepalives_interval", "5"),
+        ("tcp_keepalives_count", "3"),
+        ("tcp_user_timeout", "25000"),
+    ];
+    options.map_sqlx_postgres_opts(move |postgres| postgres.options(probes));
     let place = format!("{}:{}", url.host_str().unwrap_or_default(), url.port().unwrap_or(5432));
     Database::connect(options).await.map_err(Fatal::while_(format!("connect to PostgreSQL at {place}")))
+}
+
+/// Has PostgreSQL end the transaction if this node freezes in it, since other nodes may be waiting for its locks.
+pub async fn limit_idling(transaction: &DatabaseTransaction) -> Result<(), DbErr> {
+    if transaction.get_database_backend() == DbBackend::Postgres {
+        transaction.execute_unprepared("SET LOCAL idle_in_transaction_session_timeout = '30s'").await?;
+    }
+    Ok(())
 }
 
 /// Opens a SQLite file that syncs each commit and that only its owner can read.

@@ -89,7 +89,7 @@ async fn sample_load(services: Services) {
 }
 
 /// Keeps confirming this node's claim. It ends only when the node's state is past bringing up to date.
-pub async fn guard_claim(services: &Services) -> Fatal {
+pub async fn guard_claim(services: Services) -> Fatal {
     let journal = if services.claim.shared { NO_JOURNAL } else { services.ledger.journal.id };
     loop {
         tokio::time::sleep(CONFIRM_EVERY).await;

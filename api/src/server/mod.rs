@@ -30,12 +30,14 @@ pub async fn serve(config: Config) -> Result<(), Fatal> {
     let handles: Vec<_> = servers.iter().map(Server::handle).collect();
     let mut serving = tokio::spawn(try_join_all(servers));
     let jobs = jobs::spawn(&services);
+    // It runs on through the stop, since calls that end then still need the journal.
+    let mut guard = tokio::spawn(jobs::guard_claim(services.clone()));
     println!("{banner}");
 
     let outcome = tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
-        reason = jobs::guard_claim(&services) => Err(reason),
+        reason = &mut guard => Err(reason?),
         ended = &mut serving => return Err(Fatal::new(format!("a listener stopped: {ended:?}"))),
     };
     tracing::info!("stopping: finishing the calls in flight");

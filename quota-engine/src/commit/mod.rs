@@ -2,6 +2,7 @@
 //!
 //! There is no timer. Operations that arrive while a write is in flight go into the next one.
 
+mod bell;
 mod table;
 mod transaction;
 
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
 
+use self::bell::{Bell, Duty};
 pub use self::table::Table;
 use self::transaction::Fate;
 pub(crate) use self::transaction::Slot;
@@ -35,6 +37,7 @@ const SWEEP_EVERY: Duration = Duration::from_millis(100);
 #[derive(Clone)]
 pub struct Limiter {
     queue: mpsc::Sender<Box<dyn Job>>,
+    bell: Arc<Bell>,
     health: Arc<Health>,
 }
 
@@ -60,9 +63,9 @@ impl Limiter {
     /// Starts a limiter on the current Tokio runtime.
     pub fn spawn(store: impl Store, start: Start) -> Self {
         let (queue, jobs) = mpsc::channel(MAX_QUEUED);
-        let health = Arc::new(Health::default());
-        tokio::spawn(Committer { store, at: start, health: health.clone() }.run(jobs));
-        Self { queue, health }
+        let (health, bell) = (Arc::new(Health::default()), Arc::new(Bell::default()));
+        tokio::spawn(Committer { store, at: start, health: health.clone() }.run(jobs, bell.clone()));
+        Self { queue, bell, health }
     }
 
     /// A limiter that keeps no usage, forgets at exit, and tracks up to a million addresses.
@@ -89,7 +92,11 @@ impl Limiter {
         let (reply, result) = oneshot::channel();
         // A job that is not queued is dropped, and its reply channel with it.
         let _ = self.queue.try_send(Box::new(Pending { operation, output: None, reply }));
-        async { result.await.unwrap_or_else(|_| Err(Unavailable::because("too many calls are waiting"))) }
+        let duty = Duty(Some(self.bell.clone()));
+        async {
+            duty.discharge().await;
+            result.await.unwrap_or_else(|_| Err(Unavailable::because("too many calls are waiting")))
+        }
     }
 
     /// Whether the last write succeeded.
@@ -140,19 +147,21 @@ struct Committer<S> {
 }
 
 impl<S: Store> Committer<S> {
-    async fn run(mut self, mut queue: mpsc::Receiver<Box<dyn Job>>) {
+    async fn run(mut self, mut queue: mpsc::Receiver<Box<dyn Job>>, bell: Arc<Bell>) {
         let mut sweep = tokio::time::interval(SWEEP_EVERY);
         sweep.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut jobs = Vec::new();
-        loop {
+        while !(queue.is_closed() && queue.is_empty()) {
             tokio::select! {
                 biased;
                 _ = sweep.tick() => self.tend().await,
-                received = queue.recv_many(&mut jobs, MAX_BATCH) => match received {
-                    0 => return,
-                    _ => self.complete(&mut jobs).await,
-                },
+                () = bell.heard() => {}
             }
+            jobs.extend(std::iter::from_fn(|| queue.try_recv().ok()).take(MAX_BATCH));
+            if jobs.len() == MAX_BATCH {
+                bell.ring();
+            }
+            self.complete(&mut jobs).await;
             self.health.addresses.store(self.at.table.addresses(), Ordering::Relaxed);
         }
     }

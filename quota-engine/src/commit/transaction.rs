@@ -158,6 +158,15 @@ impl<'t> Transaction<'t> {
         slot
     }
 
+    /// As [`Self::state_of`], but a state that cannot be read is replaced. Only for an operation's one subject.
+    pub(crate) fn state_to_restore(&mut self, subject: Subject) -> &mut State {
+        let slot = self.open(subject);
+        if std::mem::take(&mut self.opened[slot.0].corrupt) {
+            self.current().spoilt = false;
+        }
+        self.state(slot)
+    }
+
     pub(crate) fn state(&mut self, slot: Slot) -> &mut State {
         &mut self.opened[slot.0].state
     }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 pub use self::memory::MemoryStore;
-pub use self::shared::{Exchange, Gate, Remote, Reply, SharedStore};
+pub use self::shared::{Exchange, Gate, REBUILD_PATIENCE, Remote, Reply, SharedStore};
 use crate::codec::Corrupt;
 use crate::{QuotaKey, State, Subject, Timestamp};
 

@@ -16,7 +16,7 @@ const RESEND_AFTER: Duration = Duration::from_millis(25);
 /// While the store is away, commits fail at once for this long after each try.
 const REST: Duration = Duration::from_millis(100);
 /// Calls wait this long for a rebuild, which usually takes less.
-const REBUILD_PATIENCE: Duration = Duration::from_secs(3);
+pub const REBUILD_PATIENCE: Duration = Duration::from_secs(3);
 
 /// One atomic step on the shared state.
 pub struct Exchange<'a> {

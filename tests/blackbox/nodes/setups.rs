@@ -101,7 +101,7 @@ async fn a_flushed_script_cache_fails_no_call_and_a_refused_script_shows() {
 }
 
 #[tokio::test]
-async fn a_corrupt_state_fails_its_own_tenant_and_reconcile_names_it() {
+async fn a_corrupt_state_fails_its_own_tenant_until_a_rebuild_replaces_it() {
     let node = Options::on(Stores::redis()).start().await;
     let victim = node.tenant_with_limits("victim", json!([quota(10)])).await;
     spend(&node, &victim, 1).await;
@@ -113,6 +113,9 @@ async fn a_corrupt_state_fails_its_own_tenant_and_reconcile_names_it() {
         !agrees && report.contains("tenant victim") && report.contains("unreadable") && !report.contains("other"),
         "{report}"
     );
+    node.options.stores.redis[0].command(r#"eval "redis.call('DEL', redis.call('KEYS', '*:epoch')[1])" 0"#);
+    let used = async || node.get("/v1/tenants/victim/limits").await.json["limits"][0]["used"].as_u64();
+    assert_eq!(eventually("the state is replaced", used).await, 1);
 }
 
 #[tokio::test]
