@@ -191,3 +191,13 @@ async fn a_bad_url_is_a_problem_that_says_why() {
         names(server.get(path).await, field);
     }
 }
+
+#[tokio::test]
+async fn dimensions_too_long_for_the_ledger_are_refused() {
+    let server = Server::start().await;
+    let labels: Vec<_> = (0..8).map(|number| format!("d{number}")).collect();
+    server.put("/v1/meters/tokens", json!({"dimensions": labels})).await.ok();
+    let dimensions: serde_json::Map<_, _> =
+        labels.into_iter().map(|name| (name, "\u{1f600}".repeat(64).into())).collect();
+    server.post("/v1/check", json!({"dimensions": dimensions})).await.problem(422, "2000 bytes");
+}

@@ -1,7 +1,7 @@
 //! What a call is billed, how it is slowed, and what it says about the upstream's load.
 
 use futures_util::FutureExt;
-use harness::eventually;
+use harness::{Options, Stores, eventually};
 use serde_json::json;
 
 use super::{CHUNKED, Rig, calls, per_minute, slots};
@@ -149,4 +149,15 @@ async fn slow_and_failing_answers_show_as_load() {
         };
         eventually("the load rises", risen).await;
     }
+}
+
+#[tokio::test]
+async fn reported_usage_is_billed_even_if_redis_has_lost_the_hold() {
+    let rig = Rig::on(Options::on(Stores::redis()), json!([])).await;
+    rig.routes(json!([{"name": "chat", "path": "/{*any}", "reserve": {"tokens": 4096}}])).await;
+    let (mut client, mut upstream) = rig.open("POST /manual", &[]).await;
+    rig.server.options.stores.redis[0].command("flushall");
+    upstream.send(format!("{CHUNKED}X-Tallygate-Usage: tokens=900\r\n\r\n0\r\n\r\n")).await;
+    client.head().await;
+    rig.billed(json!({"requests": 1, "points": 1, "tokens": 900})).await;
 }

@@ -175,6 +175,8 @@ async fn a_graceful_stop_lets_a_call_finish_and_keeps_its_bill() {
     let (mut client, mut upstream) = rig.open("GET /manual", &[]).await;
     rig.server.process.signal("TERM");
     eventually("the gateway takes no more calls", async || TcpStream::connect(&rig.client.url[7..]).await.err()).await;
+    // Longer than a sole node trusts its lock on PostgreSQL without asking again.
+    tokio::time::sleep(std::time::Duration::from_secs(4)).await;
     upstream.send(format!("{CHUNKED}X-Tallygate-Usage: points=7\r\n\r\n4\r\nlast\r\n0\r\n\r\n")).await;
     let answer = client.head().await;
     assert_eq!(client.body(&answer).await, b"last");
