@@ -48,7 +48,7 @@ require_tools() {
   fi
   echo "Installing ${packages[*]}"
   # A compiler only works where the system puts it.
-  if ! command -v cc >/dev/null; then
+  if [[ ${packages[*]} == *build-essential* ]]; then
     local sudo=(sudo)
     if ((EUID == 0)); then sudo=(); fi
     "${sudo[@]}" apt-get -qq update

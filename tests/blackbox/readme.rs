@@ -20,7 +20,8 @@ async fn the_quick_start_reaches_a_200_a_429_and_a_usage_report() {
     let commands = blocks[1].replace("http://127.0.0.1:8080", &server.url);
     let commands = commands.replace("http://127.0.0.1:8000", &server.gateway.url);
     let mut bash = Command::new("bash");
-    bash.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+    // curl may be unpacked with libraries of its own.
+    bash.env_clear().envs(std::env::vars().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"));
     let output = bash.args(["-euo", "pipefail", "-c", &format!("{export}\n{commands}")]).output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
 

@@ -88,3 +88,13 @@ fn an_operation_that_panics_changes_nothing_and_stops_nobody() {
     assert!(rig.try_run(move |transaction| assert!(!transaction.decide(&doomed).0.is_allowed())).is_err());
     assert!(rig.allows(&call));
 }
+
+#[tokio::test]
+async fn a_full_queue_refuses_at_once_and_loses_nothing_that_it_took() {
+    let limiter = Limiter::in_memory(Clock::standing_at(Timestamp::EPOCH));
+    let taken: Vec<_> = (0..100_000).map(|_| limiter.run(|_| ())).collect();
+    assert!(limiter.run(|_| ()).await.unwrap_err().to_string().contains("too many"));
+    for operation in taken {
+        operation.await.unwrap();
+    }
+}

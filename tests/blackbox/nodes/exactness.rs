@@ -1,7 +1,8 @@
 //! However many nodes there are, a limit is the limit, and a change reaches them all.
 
-use std::cell::Cell;
-use std::time::Instant;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use harness::{Options, Reply, Server, Stores, eventually};
@@ -195,4 +196,44 @@ async fn a_node_whose_clock_is_an_hour_ahead_grants_nothing_extra() {
     }
     let refilled = started.elapsed().as_secs() as usize / 36;
     assert!((100..=100 + refilled + 1).contains(&passed), "{passed}");
+}
+
+#[tokio::test]
+async fn windows_that_end_in_real_time_admit_exactly_their_limit_and_never_refuse_early() {
+    let nodes = nodes(&Options::on(Stores::redis()).real_clock(), 2).await;
+    let window = |limit: u64| json!([{"name": "it", "algorithm": "fixed_window", "limit": limit, "period": "1s"}]);
+    let (tight, roomy) = (
+        nodes[0].tenant_with_limits("tight", window(100)).await,
+        nodes[0].tenant_with_limits("roomy", window(3000)).await,
+    );
+    known_everywhere(&nodes, &roomy).await;
+    // By the second at which each window ends: the points admitted, and whether it refused any call.
+    let windows = RefCell::new(BTreeMap::<String, (u64, bool)>::new());
+    let caller = async |node: &Server| {
+        while windows.borrow().len() <= 10 {
+            let reply = node.post("/v1/check", json!({"credential": tight, "cost": 10})).await;
+            let end = reply.header("x-ratelimit-reset").unwrap().to_owned();
+            let allowed = reply.ok()["allowed"] == true;
+            assert_eq!(node.code(&roomy).await, "ok");
+            // Keeps the four callers far below the roomy limit.
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            let mut windows = windows.borrow_mut();
+            let (points, refused) = windows.entry(end).or_default();
+            (*points, *refused) = (*points + if allowed { 10 } else { 0 }, *refused || !allowed);
+        }
+    };
+    join_all(nodes.iter().cycle().take(4).map(caller)).await;
+    assert!(windows.borrow().values().any(|(_, refused)| *refused));
+    for (end, (points, refused)) in windows.take() {
+        assert!(points == 100 || (points < 100 && !refused), "{points} in the window to {end}");
+    }
+}
+
+#[tokio::test]
+async fn of_fifty_simultaneous_first_calls_on_two_nodes_one_passes() {
+    let nodes = nodes(&Options::on(Stores::redis()), 2).await;
+    let key = nodes[0].tenant_with_limits("acme", json!([bucket(1, "1s")])).await;
+    known_everywhere(&nodes, &key).await;
+    let codes = join_all(nodes.iter().cycle().take(50).map(|node| node.code(&key))).await;
+    assert_eq!(codes.iter().filter(|code| *code == "ok").count(), 1);
 }
