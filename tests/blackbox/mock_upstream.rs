@@ -75,6 +75,11 @@ impl Wire {
         soon(self.0.write_all(bytes.as_ref())).await.unwrap();
     }
 
+    /// Sends that many zeros, unless the other end hangs up first.
+    pub async fn flood(&mut self, count: u64) -> std::io::Result<u64> {
+        soon(tokio::io::copy(&mut tokio::io::repeat(0).take(count), &mut self.0)).await
+    }
+
     pub async fn send_chunk(&mut self, text: &str) {
         self.send(format!("{:x}\r\n{text}\r\n", text.len())).await;
     }

@@ -5,6 +5,7 @@ mod exchange;
 mod headers;
 mod pool;
 mod response;
+mod unread;
 mod upstream;
 mod wire;
 

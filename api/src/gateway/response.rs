@@ -13,6 +13,7 @@ use futures_util::{Stream, StreamExt, stream};
 use super::client::Client;
 use super::exchange::Exchange;
 use super::headers;
+use super::unread::WhileRead;
 use super::upstream::Answer;
 
 pub fn head(answer: &Answer) -> HttpResponse {
@@ -65,7 +66,7 @@ fn metered(
     idle: Duration,
 ) -> impl Stream<Item = io::Result<Bytes>> {
     let start = (answer, Some(exchange).filter(|_| length != Some(0)), Bytes::new(), length);
-    stream::try_unfold(start, move |(mut answer, mut exchange, mut pending, mut left)| async move {
+    let body = stream::try_unfold(start, move |(mut answer, mut exchange, mut pending, mut left)| async move {
         while pending.is_empty() {
             match answer.next_piece(idle).await {
                 Ok(Some(piece)) => pending = piece,
@@ -88,5 +89,6 @@ fn metered(
             exchange = None;
         }
         Ok(Some((pending.split_to(size), (answer, exchange, pending, left))))
-    })
+    });
+    WhileRead::new(body, idle)
 }

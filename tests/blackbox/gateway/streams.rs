@@ -186,3 +186,14 @@ async fn a_graceful_stop_lets_a_call_finish_and_keeps_its_bill() {
     rig.billed(json!({"requests": 1, "points": 7})).await;
     assert_eq!(rig.used().await, [0]);
 }
+
+#[tokio::test]
+async fn a_client_that_stops_reading_loses_its_slot_and_its_upstream() {
+    let rig = Rig::start(json!([slots(1)])).await;
+    rig.configure(json!({"idle_timeout": "1s"})).await;
+    let (_stalled, mut upstream) = rig.open("GET /manual", &[]).await;
+    assert_eq!(rig.used().await, [1]);
+    upstream.send("HTTP/1.1 200 OK\r\nContent-Length: 1073741824\r\n\r\n").await;
+    assert!(upstream.flood(1 << 30).await.is_err(), "the gateway hangs up on the upstream");
+    eventually("the slot is free", async || (rig.used().await == [0]).then_some(())).await;
+}

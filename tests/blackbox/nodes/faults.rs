@@ -223,3 +223,26 @@ async fn a_ban_outlives_the_loss_of_redis() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_sole_node_admits_nothing_while_it_cannot_confirm_its_lock() {
+    let mut postgres = OwnPostgres::start();
+    let node = Options::on(Stores::postgres()).set("DATABASE_URL", &postgres.url).start().await;
+    let key = node.tenant_with_limits("acme", json!([quota(1_000_000)])).await;
+    let mut allowed = 0;
+    let mut call_until = async |code: &str| {
+        let call = async || {
+            let answer = node.code(&key).await;
+            allowed += u64::from(answer == "ok");
+            (answer == code).then_some(())
+        };
+        eventually(code, call).await;
+    };
+    call_until("ok").await;
+    postgres.stop();
+    call_until("store_unavailable").await;
+    postgres.resume();
+    call_until("ok").await;
+    await_ready(&node).await;
+    assert_eq!(node.usage("acme").await["totals"]["requests"], allowed);
+}
