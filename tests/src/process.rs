@@ -70,3 +70,17 @@ pub fn free_port() -> u16 {
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().into()
 }
+
+/// Makes a self-signed certificate for 127.0.0.1 in `directory`, and gives its file and its key's.
+pub fn certificate_in(directory: &Path) -> [String; 2] {
+    let [certificate, key] = ["cert.pem", "key.pem"].map(|name| directory.join(name).display().to_string());
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=tests \
+        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
+    let output = Command::new("openssl")
+        .args(request.split(' '))
+        .args(["-out", &certificate, "-keyout", &key])
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    [certificate, key]
+}

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use quota_engine::store::{Gate, REBUILD_PATIENCE};
 use sea_orm::sea_query::Expr;
-use sea_orm::{ColumnTrait, ConnectionTrait, DbBackend, DbErr, EntityTrait, QueryFilter, Statement, TransactionTrait};
+use sea_orm::{ColumnTrait, DbErr, EntityTrait, QueryFilter, TransactionTrait};
 
 use super::{Cluster, partition_of, spawn_limiter};
 use crate::ledger;
@@ -78,9 +78,8 @@ impl Cluster {
 
     async fn rebuild(&self, epoch: i64) -> Result<()> {
         let lock = self.core.db.writer.begin().await?;
-        let try_lock = "SELECT pg_try_advisory_xact_lock(hashtext('tallygate rebuild'), hashtext(current_schema()))";
-        let locked = lock.query_one_raw(Statement::from_string(DbBackend::Postgres, try_lock)).await?;
-        if !locked.map_or(Ok(false), |row| row.try_get_by_index(0))? || current(&self.core.db).await?.rebuilt >= epoch {
+        let locked = db::try_lock(&lock, "pg_try_advisory_xact_lock", "tallygate rebuild").await?;
+        if !locked || current(&self.core.db).await?.rebuilt >= epoch {
             return Ok(());
         }
         // An epoch that only this attempt knows. It fences nodes that were wrongly taken for dead, and earlier attempts.

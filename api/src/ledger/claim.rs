@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use sea_orm::{ConnectionTrait, DatabaseConnection, DbBackend, DbErr, Statement};
+use sea_orm::{DatabaseConnection, DbErr};
 
 use crate::platform::config::Stores;
 use crate::platform::problem::Fatal;
@@ -68,11 +68,7 @@ impl Claim {
 
     async fn try_lock(&self, connection: &DatabaseConnection) -> Result<bool, DbErr> {
         let function = if self.shared { "pg_try_advisory_lock_shared" } else { "pg_try_advisory_lock" };
-        let sql = format!("SELECT {function}(hashtext('tallygate'), hashtext(current_schema()))");
-        connection
-            .query_one_raw(Statement::from_string(DbBackend::Postgres, sql))
-            .await?
-            .map_or(Ok(false), |row| row.try_get_by_index(0))
+        db::try_lock(connection, function, "tallygate").await
     }
 }
 

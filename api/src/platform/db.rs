@@ -8,7 +8,7 @@ use std::time::Duration;
 use migrations::{Migrator, MigratorTrait};
 use quota_engine::Timestamp;
 use sea_orm::{
-    ConnectOptions, ConnectionTrait, Database, DatabaseConnection, DatabaseTransaction, DbBackend, DbErr,
+    ConnectOptions, ConnectionTrait, Database, DatabaseConnection, DatabaseTransaction, DbBackend, DbErr, Statement,
     TransactionTrait,
 };
 use serde::Serialize;
@@ -55,10 +55,7 @@ impl Db {
             return Ok(None);
         }
         let lock = self.writer.begin().await?;
-        lock.execute_unprepared(
-            "SELECT pg_advisory_xact_lock(hashtext('tallygate setup'), hashtext(current_schema()))",
-        )
-        .await?;
+        lock.execute_raw(lock_statement("pg_advisory_xact_lock", "tallygate setup")).await?;
         Ok(Some(lock))
     }
 
@@ -83,6 +80,19 @@ pub async fn postgres(url: &Url, connections: u32) -> Result<DatabaseConnection,
     options.map_sqlx_postgres_opts(move |postgres| postgres.options(probes));
     let place = format!("{}:{}", url.host_str().unwrap_or_default(), url.port().unwrap_or(5432));
     Database::connect(options).await.map_err(Fatal::while_(format!("connect to PostgreSQL at {place}")))
+}
+
+/// Calls one of PostgreSQL's `pg_try_advisory_*` functions, and says whether it got the lock.
+pub async fn try_lock(db: &impl ConnectionTrait, function: &str, name: &str) -> Result<bool, DbErr> {
+    db.query_one_raw(lock_statement(function, name)).await?.map_or(Ok(false), |row| row.try_get_by_index(0))
+}
+
+/// Locks are by schema, so that installations in one database do not meet.
+fn lock_statement(function: &str, name: &str) -> Statement {
+    Statement::from_string(
+        DbBackend::Postgres,
+        format!("SELECT {function}(hashtext('{name}'), hashtext(current_schema()))"),
+    )
 }
 
 /// Has PostgreSQL end the transaction if this node freezes in it, since other nodes may be waiting for its locks.

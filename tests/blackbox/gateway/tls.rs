@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use harness::{Options, ROOT_TOKEN, Server};
+use harness::{Options, ROOT_TOKEN, Server, certificate_in};
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
@@ -17,13 +17,9 @@ async fn output(command: &mut Command) -> String {
 }
 
 /// Options with a new certificate for 127.0.0.1, and the certificate's file.
-async fn with_certificate() -> (Options, String) {
+fn with_certificate() -> (Options, String) {
     let options = Server::options();
-    let [certificate, key] =
-        ["cert.pem", "key.pem"].map(|name| options.directory.path().join(name).display().to_string());
-    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=tests \
-        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
-    output(Command::new("openssl").args(request.split(' ')).args(["-out", &certificate, "-keyout", &key])).await;
+    let [certificate, key] = certificate_in(options.directory.path());
     (options.set("TLS_CERT", &certificate).set("TLS_KEY", &key), certificate)
 }
 
@@ -36,7 +32,7 @@ fn curl(certificate: &str, token: &str, url: &str) -> Command {
 
 #[tokio::test]
 async fn every_listener_serves_https() {
-    let (options, certificate) = with_certificate().await;
+    let (options, certificate) = with_certificate();
     let server = options.set("PUBLIC_LISTEN", "127.0.0.1:0").start().await;
     for (listener, path, text) in [
         (&server.root, "/v1/product", "anonymous_plan"),
@@ -51,7 +47,7 @@ async fn every_listener_serves_https() {
 
 #[tokio::test]
 async fn bodies_and_cookies_cross_the_gateway_over_http_1_and_2() {
-    let (options, certificate) = with_certificate().await;
+    let (options, certificate) = with_certificate();
     let rig = Rig::on(options.set("TLS_ON", "gateway"), json!([])).await;
     let pem = std::fs::read(&certificate).unwrap();
     for (flag, version) in [("--http1.1", "1.1"), ("--http2", "2")] {
@@ -80,7 +76,7 @@ async fn bodies_and_cookies_cross_the_gateway_over_http_1_and_2() {
 
 #[tokio::test]
 async fn an_http_2_client_that_leaves_frees_its_slot() {
-    let (options, certificate) = with_certificate().await;
+    let (options, certificate) = with_certificate();
     let rig = Rig::on(options.set("TLS_ON", "gateway"), json!([slots(1)])).await;
     for answered in [false, true] {
         let mut call = curl(&certificate, &rig.key, &format!("{}/manual", rig.client.url));
@@ -99,7 +95,7 @@ async fn an_http_2_client_that_leaves_frees_its_slot() {
 
 #[tokio::test]
 async fn an_https_upstream_needs_a_trusted_certificate_for_its_name() {
-    let (options, certificate) = with_certificate().await;
+    let (options, certificate) = with_certificate();
     let upstream = options.start().await;
     let trusting = Rig::on(Server::options().env("SSL_CERT_FILE", &certificate), json!([])).await;
     trusting.configure(json!({"upstream": upstream.url})).await;

@@ -1,8 +1,6 @@
 //! Ways to set Redis up, those that are refused, and what is kept in it.
 
-use std::process::Command;
-
-use harness::{Options, Redis, Stores, eventually, free_port, psql};
+use harness::{Options, Redis, Stores, certificate_in, eventually, free_port, psql};
 use serde_json::json;
 
 use super::{await_ready, metric, nodes, reconcile};
@@ -61,13 +59,8 @@ async fn nodes_that_start_at_once_migrate_once_and_make_one_root_token() {
 #[tokio::test]
 async fn redis_is_reached_with_a_password_over_tls_and_through_a_guarded_sentinel() {
     let directory = tempfile::TempDir::new().unwrap();
-    let (certificate, key) = (directory.path().join("cert.pem"), directory.path().join("key.pem"));
-    let mut openssl = Command::new("openssl");
-    openssl.args("req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=redis".split(' '));
-    openssl.args(["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=critical,CA:FALSE"]);
-    assert!(openssl.arg("-keyout").arg(&key).arg("-out").arg(&certificate).output().unwrap().status.success());
-    let (tls_port, files) =
-        (free_port(), format!("tls-cert-file {}\ntls-key-file {}", certificate.display(), key.display()));
+    let [certificate, key] = certificate_in(directory.path());
+    let (tls_port, files) = (free_port(), format!("tls-cert-file {certificate}\ntls-key-file {key}"));
     let redis = Redis::with(&format!("requirepass p@ss\ntls-port {tls_port}\ntls-auth-clients no\n{files}"));
     let sentinel = Redis::sentinel_of(&redis, "sentinel auth-pass main p@ss\nrequirepass watch");
 
@@ -76,7 +69,7 @@ async fn redis_is_reached_with_a_password_over_tls_and_through_a_guarded_sentine
     assert!(refusal(secure.clone()).await.contains("cannot connect to Redis"), "an unknown certificate is refused");
     assert!(refusal(on(redis.url())).await.contains("cannot connect to Redis"));
     let watched = on(format!("redis+sentinel://:p%40ss@127.0.0.1:{}/main?sentinel_password=watch", sentinel.port));
-    for options in [secure.env("SSL_CERT_FILE", certificate.to_str().unwrap()), watched] {
+    for options in [secure.env("SSL_CERT_FILE", &certificate), watched] {
         let node = options.start().await;
         let key = node.tenant_with_limits("acme", json!([quota(3)])).await;
         assert_eq!(admitted(&node, json!({"credential": key}), 5).await, 3);
